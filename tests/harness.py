@@ -1,0 +1,256 @@
+"""Drives a real ipykernel the way a front end does."""
+
+import ast
+import contextlib
+import os
+import queue
+import re
+import sys
+import time
+import uuid
+from dataclasses import dataclass, field
+
+import psutil
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpec
+
+DEADLINE = 240
+TAG = "HARNESS_TAG"
+IMPORTS = """
+import os, sys, time, signal, threading
+import numpy as np, torch, torch.nn as nn, torch.nn.functional as F, torch_xla
+import torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+import torch_xla.distributed.xla_multiprocessing as xmp, torch_xla.distributed.parallel_loader as pl
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+"""
+SESSION = "__import__('tpu_magic.session').session.current_session()"
+
+
+def until(condition, what="the condition", deadline=DEADLINE):
+    end = time.monotonic() + deadline
+    while not (value := condition()):
+        assert time.monotonic() < end, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def tagged(tag):
+    """Every living process that descends from one started with this tag."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(TAG) == tag and is_alive(process.pid):
+                found.append(process)
+    return found
+
+
+def clean_environment(**extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("KAGGLE", "COLAB", "PYTEST_"))}
+    return {**inherited, "TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1", **extra}
+
+
+@dataclass
+class Cell:
+    id: str
+    stdout: str = ""
+    stderr: str = ""
+    error: dict | None = None
+    displays: list = field(default_factory=list)
+    messages: int = 0
+    reply: dict | None = None
+    idle: bool = False
+
+    @property
+    def status(self):
+        return self.reply["status"]
+
+    @property
+    def ename(self):
+        return self.error and self.error["ename"]
+
+    @property
+    def traceback(self):
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(self.error["traceback"])) if self.error else ""
+
+    @property
+    def summary(self):
+        return self.displays[-1]["text/plain"]
+
+    @property
+    def html(self):
+        return self.displays[-1]["text/html"]
+
+    @property
+    def text(self):
+        return "\n".join([self.stdout, self.stderr, *(d.get("text/plain", "") for d in self.displays), self.traceback])
+
+
+class Kernel:
+    def __init__(self, directory, python=sys.executable, **environment):
+        self.directory, self.tag = directory, uuid.uuid4().hex
+        self.manager = KernelManager()
+        # No history database shared between kernels.
+        argv = [
+            str(python),
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            "--HistoryManager.enabled=False",
+        ]
+        self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
+        self.manager.transport, self.manager.ip = "ipc", f"/tmp/tpu-magic-test-{self.tag}"
+        self.manager.start_kernel(cwd=str(directory), env=clean_environment(**{TAG: self.tag}, **environment))
+        self._connect()
+
+    def _connect(self):
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(DEADLINE)
+        self.cells, self.widgets, self.drawn = {}, {}, []
+        self.pid = self.manager.provisioner.pid
+
+    def restart(self, now=False):
+        self.client.stop_channels()
+        self.manager.restart_kernel(now=now)
+        self._connect()
+
+    def start(self, code, attended=True):
+        cell = Cell(self.client.execute(code, allow_stdin=attended))
+        self.cells[cell.id] = cell
+        return cell
+
+    def _absorb(self, message):
+        kind, content = message["msg_type"], message["content"]
+        if kind == "comm_open":
+            self.widgets[content["comm_id"]] = content["data"].get("state", {})
+        elif kind == "comm_msg" and content["comm_id"] in self.widgets:
+            state = content["data"].get("state", {})
+            self.widgets[content["comm_id"]].update(state)
+            if isinstance(state.get("value"), str):
+                self.drawn.append(state["value"])
+        elif kind == "comm_close":
+            self.widgets.pop(content["comm_id"], None)
+        if not (cell := self.cells.get(message["parent_header"].get("msg_id"))):
+            return
+        cell.messages += 1
+        if kind == "stream":
+            setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
+        elif kind == "error":
+            cell.error = content
+        elif kind in ("display_data", "update_display_data", "execute_result"):
+            cell.displays.append(content["data"])
+        elif kind == "execute_reply":
+            cell.reply = content
+        elif kind == "status":
+            cell.idle = content["execution_state"] == "idle"
+
+    def listen(self):
+        for receive in (self.client.get_iopub_msg, self.client.get_shell_msg):
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._absorb(receive(timeout=0))
+
+    def until(self, condition, what="the condition", during=None):
+        """With `during`, fails at once if that cell ends first."""
+
+        def check():
+            self.listen()
+            value = condition()
+            assert value or not (during and during.reply and during.idle), f"ended before {what}:\n{during.text}"
+            return value
+
+        return until(check, what)
+
+    def finish(self, cell):
+        self.until(lambda: cell.reply and cell.idle, "the end of the cell")
+        return cell
+
+    def attempt(self, code, attended=True):
+        return self.finish(self.start(code, attended))
+
+    def run(self, code, attended=True):
+        cell = self.attempt(code, attended)
+        assert cell.status == "ok", cell.text
+        assert "tpu_magic had a fault" not in cell.text, cell.text
+        return cell
+
+    def fail(self, code, attended=True):
+        """Runs a cell that must raise RunError, and returns it with the run's diagnosis."""
+        cell = self.attempt(code, attended)
+        assert cell.ename == "RunError", cell.text
+        return cell, self.diagnosis()
+
+    def value(self, expression):
+        return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
+
+    def last(self, expression):
+        return self.value(f"(lambda run: {expression})(__import__('tpu_magic').last_run())")
+
+    def diagnosis(self):
+        return Found(**self.last("vars(run.diagnosis)"))
+
+    def warnings(self):
+        return {warning["code"]: Found(**warning) for warning in self.last("[vars(w) for w in run.warnings]")}
+
+    def set_limits(self, **limits):
+        """Shortens the watchdog's minutes to seconds."""
+        self.run(f"{SESSION}.limits = __import__('tpu_magic.limits').limits.Limits(**{limits!r})")
+
+    @property
+    def dashboard(self):
+        return "".join(s["value"] for s in self.widgets.values() if s.get("_model_name") == "HTMLModel")
+
+    @property
+    def buttons(self):
+        return {s["description"]: key for key, s in self.widgets.items() if s.get("_model_name") == "ButtonModel"}
+
+    def click(self, label, during=None):
+        key = self.until(lambda: self.buttons.get(label), f"the button {label}", during)
+        content = {"comm_id": key, "data": {"method": "custom", "content": {"event": "click"}}}
+        self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
+
+    def workers(self):
+        """All processes of this kernel but itself and its launcher."""
+        found = []
+        for process in tagged(self.tag):
+            with contextlib.suppress(psutil.Error):
+                if process.pid != self.pid and not self._is_launcher(process):
+                    found.append(process)
+        return found
+
+    def _is_launcher(self, process):
+        return process.ppid() == self.pid and "tpu_magic.worker.launcher" in " ".join(process.cmdline())
+
+    def launcher(self):
+        for process in psutil.Process(self.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if self._is_launcher(process):
+                    return process
+        return None
+
+    def close(self):
+        self.client.stop_channels()
+        # Only the kernel, and as brutally as possible: all else has to go by itself.
+        self.manager.shutdown_kernel(now=True)
+        try:
+            until(lambda: not tagged(self.tag), "the kernel's processes to end", 60)
+        finally:
+            for process in tagged(self.tag):
+                process.kill()
+
+
+@dataclass
+class Found:
+    code: str
+    message: str
+    fix: str
+    cores: list
+    details: str

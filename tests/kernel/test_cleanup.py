@@ -1,0 +1,79 @@
+import os
+import signal
+
+import psutil
+import pytest
+from harness import is_alive, tagged, until
+
+# Each core starts loader workers, and a daemon that has left its session and cleared its environment.
+FAMILY = """%%tpu_train --cores 2
+import os, subprocess, time, torch
+batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
+daemon = subprocess.check_output(["sh", "-c", "setsid sleep 999 >/dev/null 2>&1 & echo $!"], env={})
+with open(f"tmp{tpu.rank}", "wb") as file:
+    file.write(daemon)
+os.rename(f"tmp{tpu.rank}", f"daemon{tpu.rank}")
+while not os.path.exists("go"):
+    time.sleep(0.01)
+"""
+
+
+def start_family(kernel, ending=""):
+    cell = kernel.start(FAMILY + ending)
+    files = [kernel.directory / f"daemon{rank}" for rank in range(2)]
+    kernel.until(lambda: all(file.exists() for file in files), during=cell)
+    pids = [int(file.read_text()) for file in files] + [process.pid for process in kernel.workers()]
+    assert len(pids) == 2 + 1 + 2 + 4 and all(map(is_alive, pids))
+    return cell, pids
+
+
+def footprint(kernel):
+    processes = (psutil.Process(kernel.pid), kernel.launcher())
+    maps = [mapping.path for process in processes for mapping in process.memory_maps() if "memfd" in mapping.path]
+    return [process.num_fds() for process in processes], maps
+
+
+@pytest.mark.parametrize("ending", ["success", "failure", "interrupt", "interrupts"])
+def test_nothing_is_left_after(kernel, ending):
+    kernel.run("%%tpu_train\npass")
+    before = footprint(kernel)
+    cell, pids = start_family(kernel, "1 / 0" if ending == "failure" else "result = torch.ones(10**6)")
+    if ending.startswith("interrupt"):
+        for _ in range(1 if ending == "interrupt" else 2):
+            kernel.manager.interrupt_kernel()
+    else:
+        (kernel.directory / "go").touch()
+    kernel.finish(cell)
+    assert cell.ename == {"success": None, "failure": "RunError"}.get(ending, "KeyboardInterrupt")
+    assert not any(map(is_alive, pids)) and footprint(kernel) == before
+    assert kernel.last("run.status") == {"success": "succeeded", "failure": "failed"}.get(ending, "stopped")
+
+
+def test_nothing_is_left_after_the_launcher_is_killed(kernel):
+    cell, pids = start_family(kernel)
+    kernel.launcher().kill()
+    kernel.finish(cell)
+    assert not any(map(is_alive, pids))
+    assert "The launcher was killed by SIGKILL" in kernel.diagnosis().message
+    # The next run needs a new launcher, which gives time to interrupt it as it starts.
+    cell = kernel.start("%%tpu_train\npass")
+    launcher = kernel.until(kernel.launcher, during=cell)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell).ename == "KeyboardInterrupt" and not is_alive(launcher.pid)
+    kernel.run("%%tpu_train\nagain = 1")
+    assert kernel.value("again") == 1
+
+
+@pytest.mark.parametrize("ending", ["restart", "kill", "kill both"])
+def test_nothing_outlives_the_kernel(new_kernel, ending):
+    kernel = new_kernel()
+    kernel.run("%tpu_setup --device cpu --cores 1")
+    _, pids = start_family(kernel)
+    pids.append(kernel.launcher().pid)
+    if ending == "restart":
+        kernel.restart()
+    else:
+        for pid in [kernel.pid, *(pids[-1:] if ending == "kill both" else [])]:
+            os.kill(pid, signal.SIGKILL)
+    until(lambda: not any(map(is_alive, pids)), "the workers to end", 60)
+    assert [process.pid for process in tagged(kernel.tag)] == ([kernel.pid] if ending == "restart" else [])

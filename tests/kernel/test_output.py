@@ -1,0 +1,58 @@
+import re
+
+
+def test_output_is_labelled_and_merged(kernel):
+    cell = kernel.run("""%%tpu_train --cores 2x2
+import logging
+print("same")
+print("mine", tpu.rank)
+xm.master_print("master é")
+logging.warning("logged")
+if tpu.rank == 2:
+    os.write(2, b"native \\xff\\n")
+    print("no newline", end="")
+""")
+    assert cell.stdout.count("same\n") == 1 and cell.stderr.count("logged") == 1
+    expected = [
+        *(f"[core {rank}] mine {rank}" for rank in range(4)),
+        "[core 0] master é",
+        "[core 2] no newline",
+    ]
+    assert set(expected) <= set(cell.stdout.splitlines())
+    assert "[core 2] native \ufffd" in cell.stderr
+
+
+def test_output_steps_and_ram_show_while_the_cell_runs(kernel):
+    cell = kernel.start("""%%tpu_train
+optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+for _ in range(1234):
+    optimizer.step()
+print("so far so good")
+while not os.path.exists("go"):
+    time.sleep(0.01)
+""")
+    kernel.until(lambda: "so far so good" in cell.stdout, during=cell)
+    row = r"core (\d)<.*?>1,234<.*?\d+ MiB"
+    kernel.until(lambda: re.findall(row, kernel.dashboard) == ["0", "1"], during=cell)
+    (kernel.directory / "go").touch()
+    assert kernel.finish(cell).status == "ok"
+    assert kernel.widgets == {} and "1,234" in cell.html
+
+
+def test_display_figures_and_the_closing_expression(kernel):
+    cell = kernel.run("""%%tpu_train
+import matplotlib.pyplot as plt, pandas as pd
+display(pd.DataFrame({"column": [1]}))
+plt.plot([1, 2])
+plt.show()
+6 * 7
+""")
+    assert sum("<th>column</th>" in bundle.get("text/html", "") for bundle in cell.displays) == 1
+    assert sum("image/png" in bundle for bundle in cell.displays) == 1
+    assert cell.stdout == "[core 0] 42\n"
+
+
+def test_a_million_lines_do_not_flood_the_notebook(kernel):
+    cell = kernel.run("%%tpu_train\nfor i in range(500_000):\n    print(tpu.rank, i)")
+    assert len(cell.stdout) < 200_000 and "lines not shown" in cell.stdout
+    assert "[core 1] 1 0\n" in cell.stdout and "[core 1] 1 499999\n" in cell.stdout

@@ -1,0 +1,190 @@
+import pytest
+
+
+def test_code_and_data_are_as_the_notebook_has_them_now(kernel):
+    kernel.run("""
+import dataclasses, enum, xml.dom.minidom, pandas as pd
+LR = 1
+class Colour(enum.Enum):
+    RED = 1
+@dataclasses.dataclass
+class Config:
+    colour: Colour
+def rate(): return LR
+double = lambda x: 2 * x
+config, frame = Config(Colour.RED), pd.DataFrame({"a": range(20_000)})
+whole = torch.zeros(200, 200, dtype=torch.bfloat16)
+row, strided = whole[0], np.arange(100_000)[::2]
+LR = 2
+""")
+    kernel.run("""%%tpu_train
+first = rate()
+LR = 3
+row += 1
+seen = [first, double(rate()), config.colour is Colour.RED, int(frame.a.sum()), whole[0, 0].item(), int(strided[-1])]
+seen += [xml.dom.minidom.parseString("<a/>").firstChild.tagName, hasattr(xml.dom, "minidom")]
+""")
+    assert kernel.value("seen") == [2, 6, True, sum(range(20_000)), 1, 99_998, "a", True]
+    assert kernel.value("whole.sum().item(), whole.untyped_storage().resizable()") == (0, True)
+
+
+def test_directory_path_variables_and_edited_modules(kernel):
+    (kernel.directory / "lib").mkdir()
+    module = kernel.directory / "lib/my_helpers.py"
+    module.write_text("VERSION = 1")
+    kernel.run("sys.path.insert(0, os.path.abspath('lib'))\nimport my_helpers\nos.chdir('lib')\n%env MINE=x y")
+    cell = "%%tpu_train\nseen = (my_helpers.VERSION, os.path.basename(os.getcwd()), os.environ.get('MINE'))"
+    kernel.run(cell)
+    assert kernel.value("seen") == (1, "lib", "x y")
+    module.write_text("VERSION = 22")
+    kernel.run("del os.environ['MINE']")
+    kernel.run(cell)
+    assert kernel.value("seen") == (22, "lib", None)
+    kernel.run("del sys.path[0]")
+
+
+def test_configured_loggers(kernel):
+    kernel.run("""
+import logging
+log = logging.getLogger("experiment")
+log.setLevel(logging.DEBUG)
+log.propagate = False
+log.handlers = [logging.StreamHandler(sys.stdout), logging.FileHandler("train.log")]
+log.handlers[0].setFormatter(logging.Formatter("<%(levelname)s> %(message)s"))
+log.info("from the notebook")
+""")
+    cell = kernel.run("%%tpu_train\nlog.debug('from a core')")
+    assert cell.stdout == "[cores 0-1] <DEBUG> from a core\n"
+    assert (kernel.directory / "train.log").read_text() == "from the notebook\n" + "from a core\n" * 2
+
+
+def test_the_notebooks_seed_carries_over(kernel):
+    kernel.run("import random\nrandom.seed(3); np.random.seed(3); torch.manual_seed(3)")
+    draw = "[random.random(), np.random.rand(), torch.rand(1).item()]"
+    kernel.run(f"%%tpu_train\ndrawn = {draw}")
+    assert kernel.value(f"drawn == {draw}")
+
+
+def test_what_comes_back_and_what_stays(kernel):
+    kernel.run("""
+import pandas as pd
+SCALE = 1
+class Net(nn.Linear):
+    def scale(self): return SCALE
+given = alias = Net(1, 1)
+history, rate, stale = [], 1, "old"
+""")
+    cell = kernel.run("""%%tpu_train
+nn.init.constant_(tpu.replicate(given).weight, 4)
+made = tpu.replicate(Net(1, 1))
+history.append(1)
+rate = rate * 2
+for _ in range(2):
+    stale = "new"
+data = {"tensor": torch.ones(2).to(tpu.device) * 3, "array": np.ones(2), "text": stale}
+frame = pd.DataFrame({"a": [1]})
+optimizer, lock = torch.optim.SGD(made.parameters(), 0.1), threading.Lock()
+""")
+    kernel.run("SCALE = 5")
+    assert kernel.value("given is alias, alias.weight.item(), str(given.weight.device)") == (True, 4, "cpu")
+    assert kernel.value("type(made) is Net, made.scale(), str(made.weight.device)") == (True, 5, "cpu")
+    assert kernel.value("data['tensor'].tolist(), data['array'].tolist(), frame.a.tolist()") == (
+        [3, 3],
+        [1, 1],
+        [1],
+    )
+    assert kernel.value("history, rate, stale, 'optimizer' in dir(), 'tpu' in dir()") == (
+        [],
+        1,
+        "new",
+        False,
+        False,
+    )
+    assert "Came back: given, made, stale, data, frame." in cell.summary
+    assert all(part in cell.summary for part in ("rate (an input", "optimizer (SGD)", "lock (lock)"))
+
+
+def test_a_class_of_the_cell_comes_back_usable(kernel):
+    kernel.run("""%%tpu_train
+import math
+class Net(nn.Module):
+    def forward(self, x): return x * math.pi
+model = Net()
+torch.save(model, f"{tpu.rank}.pt")
+""")
+    kernel.run("torch.save(model, 'again.pt')")
+    assert kernel.value("[round(torch.load(f, weights_only=False)(1), 2) for f in ('1.pt', 'again.pt')]") == [3.14] * 2
+    kernel.run("%%tpu_train\nresult = model(2)")
+    assert kernel.value("round(result, 2)") == 6.28
+
+
+def test_a_model_whose_layers_changed_is_replaced(kernel):
+    kernel.run("model = nn.Sequential(nn.Linear(2, 2))\nmodels = {'g': nn.Linear(1, 1)}")
+    kernel.run("%%tpu_train\nmodel[0] = nn.Linear(2, 7)\nnn.init.constant_(models['g'].bias, 2)")
+    assert kernel.value("model[0].out_features, models['g'].bias.item()") == (7, 2)
+
+
+def test_out_chooses_and_a_bad_name_costs_no_other(kernel):
+    kernel.run("""
+history = []
+class Fragile:
+    def __reduce__(self): return (lambda: 1 / 0), ()
+""")
+    cell = kernel.run("""%%tpu_train --out history,missing,lock,fragile
+history.append(1)
+lock, fragile, other = threading.Lock(), Fragile(), 2
+""")
+    assert kernel.value("history, 'other' in dir(), 'fragile' in dir()") == ([1], False, False)
+    assert all(part in cell.summary for part in ("missing (the cell did not", "lock (cannot be", "ZeroDivisionError"))
+    kernel.run("%%tpu_train --out none\nother = 2")
+    assert kernel.value("'other' in dir()") is False
+
+
+def test_results_over_the_limit_stay_and_the_model_goes_first(kernel):
+    kernel.set_limits(results=2**20)
+    cell = kernel.run("%%tpu_train\nbig = np.ones(100_000)\nmodel = nn.Linear(400, 400)\nsmall = 1")
+    assert kernel.value("'big' in dir(), model.in_features, small") == (False, 400, 1)
+    assert "big (over the limit of 1 MiB" in cell.summary
+
+
+def test_send_and_a_tpu_of_the_notebooks_own(kernel):
+    kernel.run("secret, tpu = 41, 'mine'")
+    kernel.run("%%tpu_train --send secret\nseen = (eval('secret') + 1, tpu)")
+    assert kernel.value("seen") == (42, "mine")
+
+
+@pytest.mark.parametrize("value", ["(i for i in [1])", "{'deep': [threading.Lock()]}", "open('log', 'w')"])
+def test_a_value_that_cannot_travel_is_named_unless_unused(kernel, value):
+    kernel.run(f"thing = {value}\ndef helper(): return thing\ndef outer(): return helper()")
+    _, found = kernel.fail("%%tpu_train\nprint(thing)")
+    assert found.code == "cannot-send" and found.message.startswith("`thing` cannot") and "inside" in found.fix
+    _, found = kernel.fail("%%tpu_train\nouter()")
+    assert found.message.startswith("`thing`, which `outer` uses,")
+    kernel.run("%%tpu_train\ndef own(): return thing\nthing = 5\nseen = outer() + own()")
+    assert kernel.value("seen") == 10
+
+
+def test_data_too_large_for_the_ram_is_refused_before_a_copy(kernel):
+    kernel.run("huge = np.broadcast_to(np.zeros(1), (2**40,))")
+    _, found = kernel.fail("%%tpu_train\nprint(huge[0])")
+    assert found.code == "cannot-send" and "`huge`" in found.message and "mmap_mode" in found.fix
+
+
+def test_cores_share_one_copy_of_large_data_and_files_go_by_path(kernel):
+    kernel.run("""
+array, tensor = np.ones(2**24), torch.ones(2**25)
+np.save("data.npy", np.arange(100_000))
+mapped = np.load("data.npy", mmap_mode="r")[10::2]
+def private():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("RssAnon")) * 1024
+""")
+    kernel.run("%%tpu_train\nbaseline = private()")
+    kernel.run("""%%tpu_train
+sums, used = (float(array.sum()), tensor.sum().item()), private()
+array[0] = tpu.rank + 5
+xm.rendezvous("both have written")
+assert array[0] == tpu.rank + 5
+source = (os.path.basename(mapped.filename), int(mapped[1]))
+""")
+    assert kernel.value("sums, source, float(array[0])") == ((2**24, 2**25), ("data.npy", 12), 1)
+    assert kernel.value("used - baseline") < 2**25

@@ -1,0 +1,1 @@
+"""The known failures, and how to recognise them. Pure."""

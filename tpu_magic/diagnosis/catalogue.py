@@ -1,0 +1,226 @@
+"""One table of every diagnosis code, with its cause and its remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    area: str
+    cause: str
+    fix: str
+
+
+_TABLE: dict[str, dict[str, tuple[str, str]]] = {
+    "Install": {
+        "version-mismatch": (
+            "torch, torch_xla, torchvision or torchaudio is missing, or they come from different releases.",
+            "run `%tpu_setup`, which installs a matching set.",
+        ),
+        "libtpu-mismatch": (
+            "libtpu is missing, or is not one that this torch_xla can drive. `jax[tpu]` often replaces it.",
+            "run `%tpu_setup` after your other installs; it restores the right libtpu.",
+        ),
+        "libpython-missing": (
+            "torch_xla needs the shared Python library, and the loader cannot find it.",
+            "run `%tpu_setup`, which uses a copy beside the interpreter. If there is none, install it: "
+            "`!apt-get install -y libpython3.X`, with your Python's version for 3.X.",
+        ),
+        "tensorflow-conflict": (
+            "TensorFlow's full build loads libtpu for itself, which breaks torch_xla.",
+            "run `%tpu_setup`, or `%pip uninstall -y tensorflow` and then `%pip install tensorflow-cpu`.",
+        ),
+        "unsupported-python": (
+            "torch_xla has no build for this Python or this kind of machine.",
+            "use Python 3.10 to 3.13 on x86-64 Linux, for example `uv venv --python 3.12`.",
+        ),
+        "install-failed": (
+            "A package could not be found, downloaded or installed.",
+            "check the network (on Kaggle: Settings > Internet) and the free disk space, then run `%tpu_setup` again.",
+        ),
+        "stale-install-recipe": (
+            "An old install recipe (`env-setup.py`, a wheel URL, `cloud-tpu-client`) is in use.",
+            "replace the install cell with `%load_ext tpu_magic` and `%tpu_setup`.",
+        ),
+    },
+    "Runtime": {
+        "no-tpu": (
+            "No TPU was found, so the work would run on the CPU.",
+            "switch the accelerator on (Kaggle: Settings > Accelerator > TPU; Colab: Runtime > Change "
+            "runtime type > TPU), or rehearse with `%tpu_setup --device cpu`.",
+        ),
+        "device-busy": (
+            "Another process has the TPU open, and only its exit frees the chips.",
+            "run `%tpu_doctor` to see which process it is, end it, then run `%tpu_reset`.",
+        ),
+        "device-permission": (
+            "This user may not open the TPU's device files.",
+            "grant access, for example `sudo chmod a+rw /dev/accel* /dev/vfio/*`; start a container with "
+            "`--privileged`.",
+        ),
+        "kernel-holds-device": (
+            "The notebook's own kernel has the TPU, so no training process can get it.",
+            "run `%tpu_reset --kernel` and then `%tpu_setup`, which restores your variables. Use the device "
+            "only inside `%%tpu_train`.",
+        ),
+        "topology-env": (
+            "`TPU_*` environment variables describe another layout than this machine has.",
+            "train under `%%tpu_train`, which cleans them. Elsewhere, before spawning: "
+            "`for name in ('TPU_PROCESS_ADDRESSES', 'CLOUD_TPU_TASK_ID'): os.environ.pop(name, None)`.",
+        ),
+        "multi-host": (
+            "This machine is one host of a pod, and its runtime would wait for the other hosts for ever.",
+            "use a single-host TPU, or start a script on every host at once: "
+            "`gcloud compute tpus tpu-vm ssh NAME --worker=all --command 'python train.py'`.",
+        ),
+        "startup-timeout": (
+            "Importing torch_xla or starting its runtime did not finish. Often the cloud metadata server "
+            "does not answer.",
+            "run `%tpu_reset`; on a slow machine, `%tpu_setup --timeout 10m`. Where there is no metadata "
+            "server, set `TPU_SKIP_MDS_QUERY=1` together with `TPU_ACCELERATOR_TYPE`, `TPU_WORKER_ID`, "
+            "`TPU_HOST_BOUNDS` and `TPU_CHIPS_PER_HOST_BOUNDS`.",
+        ),
+        "legacy-xrt": (
+            "The XRT runtime, or one of its settings, is in use. torch_xla dropped it in 2.1.",
+            "delete the lines that set `XRT_*` variables, and run `%tpu_setup`.",
+        ),
+    },
+    "Launch": {
+        "runtime-initialized": (
+            "The XLA runtime was started before the spawn. Any use of the device does that, and so do "
+            "`xr.world_size()`, `TrainingArguments(...)` and even a CPU `backward()`.",
+            "move those calls into the function that is spawned, or drop the spawn and let `%%tpu_train` "
+            "run the cell on every core.",
+        ),
+        "nprocs-unsupported": (
+            "torch_xla 2.6 and later accept only `nprocs=None` or `nprocs=1`.",
+            "call `xmp.spawn(fn)` without `nprocs`, or put `%%tpu_train` at the top of the cell.",
+        ),
+        "unpicklable-function": (
+            "The spawned processes cannot import a function that was defined in a notebook.",
+            "put `%%tpu_train` at the top of the cell, or pass `start_method='fork'`.",
+        ),
+        "nested-spawn": (
+            "Code that already runs on every core tried to launch the cores again.",
+            "use `%%tpu_train --mode once`.",
+        ),
+        "spmd-with-spawn": (
+            "SPMD drives all chips from one process, so it cannot be combined with a spawn.",
+            "call the training function directly, under `%%tpu_train --mode spmd`.",
+        ),
+        "removed-api": (
+            "The code uses a call that torch_xla has removed.",
+            "after `import torch_xla.runtime as xr`, use `xr.world_size()` for `xm.xrt_world_size()` and "
+            "`xr.global_ordinal()` for `xm.get_ordinal()`.",
+        ),
+        "cannot-send": (
+            "The cell uses a notebook variable that cannot be copied to another process.",
+            "create it inside the `%%tpu_train` cell.",
+        ),
+    },
+    "Failure": {
+        "user-error": (
+            "The cell's code raised an exception.",
+            "correct the line shown and run the cell again; the notebook's variables are as they were.",
+        ),
+        "core-crashed": (
+            "A training process died without raising an exception.",
+            "run the cell again under `%%tpu_train`, which names the core and line. If it comes and goes, "
+            "use `tpu.checkpoint` and `--retries 2`.",
+        ),
+        "peer-failed": (
+            "This process only waited for another one, which failed first.",
+            "look for an earlier error from another core, or run under `%%tpu_train`, which shows the first.",
+        ),
+        "host-oom": (
+            "The machine ran out of RAM. Every core, and each of its loader workers, needs its own.",
+            "lower `num_workers`, and load large data in an earlier cell, so that the cores share one copy.",
+        ),
+        "hbm-oom": (
+            "The TPU ran out of device memory.",
+            "lower the batch size, use `model.to(torch.bfloat16)`, or shard the model (`--mode spmd`).",
+        ),
+        "shm-exhausted": (
+            "`/dev/shm`, through which loader workers pass batches, is full.",
+            "lower `num_workers` or `prefetch_factor`, or start the container with `--shm-size=8g`.",
+        ),
+        "unknown": (
+            "The failure is of no known kind.",
+            "run `%tpu_runs --export report.ipynb` and attach the file to a bug report.",
+        ),
+    },
+    "Hang": {
+        "collective-mismatch": (
+            "The cores did not make the same collective calls, so some of them wait for ever.",
+            "make every core call the same collectives, in the same order and with the same shapes; "
+            "move them out of `if tpu.is_master:`.",
+        ),
+        "loader-stall": (
+            "A core waits for a batch that does not come.",
+            "look for a read or lock that blocks in the dataset; try `num_workers=0`, or pass `timeout=60` "
+            "to the DataLoader.",
+        ),
+        "stall": (
+            "A core makes no progress.",
+            "look at the line shown. If it is meant to take this long, put it in `with tpu.patience('2h'):`.",
+        ),
+        "exit-stall": (
+            "The cell finished, but its processes did not exit.",
+            "join the threads that the cell starts, or create them with `daemon=True`.",
+        ),
+    },
+    "Warning": {
+        "recompilation": (
+            "XLA keeps compiling, because shapes or the graph change from step to step.",
+            "keep shapes fixed: pad to one length (`padding='max_length'`) and use `drop_last=True`.",
+        ),
+        "cpu-fallback": (
+            "XLA lacks an operation, so every use of it cuts the graph and copies data to the CPU.",
+            "use operations with fixed output shapes, such as `torch.where(mask, x, 0)` for `x[mask]`.",
+        ),
+        "host-sync": (
+            "A value is read before the step's sync, so the step is computed twice.",
+            "use `tpu.log(loss=loss)`, or read the value after `torch_xla.sync()`.",
+        ),
+        "ram-pressure": (
+            "RAM is nearly used up.",
+            "lower `num_workers`, and load large data in an earlier cell, so that the cores share one copy.",
+        ),
+        "straggler": (
+            "One core is much slower than the others, and they wait for it at every step.",
+            "spread the work evenly; do logging and saving under `if tpu.is_master:` less often.",
+        ),
+        "weights-diverged": (
+            "The optimizer steps without a gradient reduction, so each core trains a different model.",
+            "use `xm.optimizer_step(optimizer)` in place of `optimizer.step()`.",
+        ),
+    },
+}
+
+CATALOGUE = {code: Entry(area, *entry) for area, codes in _TABLE.items() for code, entry in codes.items()}
+
+_HEADINGS = {"Hang": "Hang", "Warning": "Warning"}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What went wrong, on which cores, and what to do next. `details` holds tracebacks and stacks."""
+
+    code: str
+    message: str
+    fix: str
+    cores: list[int] = field(default_factory=list)
+    details: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        entry = CATALOGUE.get(self.code)
+        heading = _HEADINGS.get(entry.area, "Error") if entry else "Error"
+        return f"{heading} ({self.code}): {self.message}\nFix: {self.fix}"
+
+
+def finding(code: str, message: str = "", *, fix: str = "", cores: Iterable[int] = (), details: str = "") -> Diagnosis:
+    """A diagnosis that takes from the catalogue whatever the caller does not know better."""
+    entry = CATALOGUE[code]
+    return Diagnosis(code, message or entry.cause, fix or entry.fix, sorted(set(cores)), details)

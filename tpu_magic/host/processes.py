@@ -1,0 +1,123 @@
+"""Finding and ending the processes that we started, and no others."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+# Every worker inherits this, so that strays can be told from strangers even after their parents died.
+MARKER = "TPU_MAGIC_OWNER"
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant that loses its parent, even after setsid, becomes our child."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextlib.contextmanager
+def dying_with(parent: int) -> Iterator[None]:
+    """For a stretch in which we cannot poll our parent, and have no children to clean up."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)
+
+
+def stat_fields(path: str) -> list[str]:
+    """The fields of a /proc stat file from the state onwards; none if the task is gone."""
+    try:
+        with open(path, "rb") as file:
+            return file.read().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
+def identity(pid: int) -> str | None:
+    """Names a live process for good: its start tick tells it from a later one with the same pid."""
+    fields = stat_fields(f"/proc/{pid}/stat")
+    return f"{pid}.{fields[19]}" if fields and fields[0] != "Z" else None
+
+
+def is_alive(owner: str) -> bool:
+    pid = owner.partition(".")[0]
+    return pid.isdigit() and identity(int(pid)) == owner
+
+
+def new_marker() -> str:
+    return f"{identity(os.getpid())}:{os.urandom(4).hex()}"
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def marked(wanted: Callable[[str], bool]) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            marker = process.environ().get(MARKER)
+            if marker and pid != os.getpid() and wanted(marker):
+                found.append(process)
+    return found
+
+
+def strays() -> list[psutil.Process]:
+    """Workers whose kernel is dead."""
+    return marked(lambda marker: not is_alive(marker.partition(":")[0]))
+
+
+def kill_until_gone(find: Callable[[], list[psutil.Process]], timeout: float) -> list[int]:
+    """Kills in rounds, since a process can fork between our look and our signal. Returns the survivors."""
+    deadline = time.monotonic() + timeout
+    targets: set[psutil.Process] = set()
+    while True:
+        targets = {process for process in targets.union(find()) if _still_holds_resources(process)}
+        if not targets or time.monotonic() > deadline:
+            return sorted(process.pid for process in targets)
+        for process in targets:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.005)
+
+
+def _still_holds_resources(process: psutil.Process) -> bool:
+    try:
+        # A process reads as a zombie once its main thread is dead, while others may still have the chip.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
+
+
+def describe_exit(code: int) -> str:
+    """Takes the convention of subprocess and multiprocessing, in which a signal is negative."""
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name} (signal {-code})"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def proportional_size(pid: int) -> int:
+    """PSS: a page that eight processes share counts an eighth in each. Zero if the process is gone."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().pss)
+    except (psutil.Error, OSError):
+        return 0

@@ -1,0 +1,1 @@
+"""What needs the IPython shell: its namespace, its cells and its restart."""

@@ -1,0 +1,35 @@
+"""Every default deadline and threshold, each with its reason. Times are in seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tpu_magic.units import GIB
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A healthy TPU starts in well under a minute; libtpu's own metadata retries take about one.
+    startup: float = 180
+    # The ledgers have proven the deadlock by then; the wait only lets work in flight finish.
+    mismatch: float = 10
+    # Killing a healthy eight-hour run is worse than missing a hang for a while.
+    idle: float = 300
+    # A run that has shown long healthy gaps is allowed this multiple of the longest.
+    gap_factor: float = 10
+    # Preprocessing, evaluation and compiles can keep a CPU busy for very long with no step.
+    busy: float = 3600
+    # Enough for a last upload or flush by a thread that the cell left running.
+    exit: float = 30
+    # An alarm that nobody answers burns quota. `Keep waiting` buys the same time again.
+    unanswered: float = 900
+    # The heartbeat beats ten times a second, and a compile delays it by some 30 ms.
+    heartbeat: float = 2
+    # A killed process can spend this long in the driver, giving up its chip and its memory.
+    release: float = 60
+    # A program that has just ended, such as `!python train.py`, needs a moment to let go of the chips.
+    handover: float = 3
+    # Leaves the kernel room to hold the results beside the values that they replace.
+    results: int = 2 * GIB
+    # Attempts in a row that fail without getting further, before --retries gives up.
+    fruitless_attempts: int = 3

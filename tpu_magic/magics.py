@@ -1,0 +1,85 @@
+"""The magics: they parse their flags, and hand over. Loading them imports next to nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+
+from tpu_magic import options as flags
+from tpu_magic.errors import BadUsage
+from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
+
+_SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
+_TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
+_RESET = flags.built("%tpu_reset", flags.add_reset_flags)
+
+
+def _documented(parser: Parser) -> Callable[[Any], Any]:
+    """`%magic?` shows the docstring, so the flags go into it."""
+
+    def decorate(magic: Any) -> Any:
+        summary = "\n".join(line.strip() for line in (magic.__doc__ or "").splitlines())
+        magic.__doc__ = f"{summary.strip()}\n\n{parser.format_help()}"
+        return magic
+
+    return decorate
+
+
+@magics_class
+class TpuMagics(Magics):
+    @contextlib.contextmanager
+    def _commands(self) -> Iterator[Any]:
+        from tpu_magic.kernel.commands import Commands
+
+        try:
+            yield Commands(self.shell)
+        except BadUsage as error:
+            raise UsageError(str(error)) from None
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt from None  # without our frames, which say nothing
+
+    @line_magic
+    @_documented(_SETUP)
+    def tpu_setup(self, line: str) -> None:
+        """Install what is missing or mismatched, prove the runtime, and warm the launcher."""
+        with self._commands() as commands:
+            commands.setup(options_from(SetupOptions, _SETUP.parse_line(line)))
+
+    @cell_magic
+    @_documented(_TRAIN)
+    def tpu_train(self, line: str, cell: str) -> None:
+        """Run the cell on the TPU's cores, in watched processes.
+
+        The names that it reads go in. The models and data that it makes come back, on the CPU.
+        Durations are 90, 90s, 5m or 8h; sizes are 500MB or 2GiB.
+        """
+        with self._commands() as commands:
+            commands.train(options_from(RunOptions, _TRAIN.parse_line(line)), cell)
+
+    @line_magic
+    @_documented(_RESET)
+    def tpu_reset(self, line: str) -> None:
+        """End our processes, wait for the chips, and prove the runtime again. Variables are kept."""
+        with self._commands() as commands:
+            commands.reset(restart_kernel=_RESET.parse_line(line).kernel)
+
+
+def register(shell: Any) -> None:
+    shell.register_magics(TpuMagics)
+
+
+def unregister(shell: Any) -> None:
+    manager = shell.magics_manager
+    if registered := manager.registry.pop(TpuMagics.__name__, None):
+        for kind, names in registered.magics.items():
+            for name in names:
+                manager.magics[kind].pop(name, None)
+        if registered in shell.configurables:
+            shell.configurables.remove(registered)
+    if commands := sys.modules.get("tpu_magic.kernel.commands"):
+        commands.Commands(shell).shut_down()

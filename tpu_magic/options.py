@@ -1,0 +1,217 @@
+"""The flags of the magics and of the command line."""
+
+from __future__ import annotations
+
+import argparse
+import keyword
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn, TypeVar
+
+from tpu_magic.errors import BadUsage
+from tpu_magic.units import parse_duration, parse_size
+
+# Each core takes three of the 253 descriptors that fit in the launcher's message.
+_MOST_CORES = 64
+
+Options = TypeVar("Options")
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SetupOptions:
+    device: str = "auto"
+    cores: Shape | None = None
+    version: str | None = None
+    dry_run: bool = False
+    no_install: bool = False
+    no_guard: bool = False
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    mode: str = "auto"
+    cores: Shape | None = None
+    out: list[str] | None = None
+    send: list[str] = field(default_factory=list)
+    seed: int | None = None
+    hang_timeout: float | None = None
+    on_hang: str | None = None
+    retries: int = 0
+    ram_limit: int | None = None
+    time_limit: float | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_hang is None:
+            object.__setattr__(self, "on_hang", "retry" if self.retries else "ask")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, **settings: Any) -> None:
+        # Abbreviations would break as soon as a release adds a flag.
+        super().__init__(prog, allow_abbrev=False, **{"add_help": False, **settings})
+
+    def error(self, message: str) -> NoReturn:
+        hint = f"{self.prog}?" if self.prog.startswith("%") else f"{self.prog} --help"
+        raise BadUsage(f"{message}. See `{hint}`.")
+
+    def parse_line(self, line: str) -> argparse.Namespace:
+        try:
+            words = shlex.split(_without_comment(line))
+        except ValueError as error:
+            self.error(str(error).lower())
+        return self.parse_args(words)
+
+
+def _without_comment(line: str) -> str:
+    match = re.match(r"""(?:'[^']*'|"[^"]*"|[^'"])*?(?=(?:^|\s)#)""", line)
+    return match[0] if match else line
+
+
+def options_from(kind: type[Options], parsed: argparse.Namespace) -> Options:
+    known: Any = kind
+    return kind(**{part.name: getattr(parsed, part.name) for part in fields(known) if hasattr(parsed, part.name)})
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _shape(text: str) -> Shape:
+    match = re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)
+    if not match or int(match[1]) * int(match[2] or 1) > _MOST_CORES:
+        raise ValueError(f"{text!r} is not a number of cores from 1 to {_MOST_CORES}, or a layout such as 4x2")
+    return int(match[1]), int(match[2] or 1)
+
+
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names or not all(name.isidentifier() and not keyword.iskeyword(name) for name in names):
+        raise ValueError(f"{text!r} is not a list of variable names, such as model,history")
+    return list(dict.fromkeys(names))
+
+
+def _whole_number(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise ValueError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
+    return int(text)
+
+
+def _run_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a name of up to 100 letters, digits, dots, dashes and underscores")
+    return text
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"nightly|\d+\.\d+(\.\d+)?", text):
+        raise ValueError(f"{text!r} is not a torch_xla version such as 2.9 or 2.8.1, or nightly")
+    return text
+
+
+def add_device_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("auto", "tpu", "cpu"),
+        default="auto",
+        help="auto takes the TPU; where there is none it fails on Kaggle and Colab, and rehearses on the CPU elsewhere",
+    )
+
+
+def add_setup_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add_device_flags(parser)
+    add(
+        "--cores",
+        type=_checked(_shape),
+        metavar="N|PxT",
+        help="virtual cores (default 8); on a TPU, 1 or all",
+    )
+    add(
+        "--version",
+        type=_checked(_version),
+        metavar="V",
+        help="the torch_xla to install: 2.6 to 2.9, or nightly",
+    )
+    add("--dry-run", action="store_true", help="print the plan and change nothing")
+    add("--no-install", action="store_true", help="fail rather than install")
+    add("--no-guard", action="store_true", help="let ordinary cells take the TPU")
+    add(
+        "--timeout",
+        type=_checked(parse_duration),
+        metavar="T",
+        help="for each stage of the start (default 3m)",
+    )
+
+
+def add_run_flags(parser: Parser) -> None:
+    add, time = parser.add_argument, _checked(parse_duration)
+    add(
+        "--mode",
+        choices=("auto", "cores", "once", "spmd"),
+        default="auto",
+        help="cores: run on every core; once: run once and watch its spawns; spmd: one process drives all "
+        "chips; auto (default): choose from the code",
+    )
+    add("--cores", type=_checked(_shape), metavar="N|PxT", help="on a TPU, 1 or all; on the CPU, any")
+    add(
+        "--out",
+        type=_checked(lambda text: [] if text == "none" else _names(text)),
+        metavar="a,b|none",
+        help="exactly these names come back",
+    )
+    add(
+        "--send",
+        type=_checked(_names),
+        default=[],
+        metavar="a,b",
+        help="also send these names (eval, globals())",
+    )
+    add("--seed", type=_checked(_whole_number), metavar="N", help="seed Python, NumPy, torch and XLA")
+    add("--hang-timeout", type=time, metavar="T", help="T without progress is a hang, except while compiling")
+    add("--on-hang", choices=("ask", "stop", "retry"), help="default: ask, or retry if --retries is above 0")
+    add(
+        "--retries",
+        type=_checked(_whole_number),
+        default=0,
+        metavar="N",
+        help="run again after a hang, crash or runtime fault; never after your own exception",
+    )
+    add("--ram-limit", type=_checked(parse_size), metavar="SIZE", help="stop the run when it uses more")
+    add("--time-limit", type=time, metavar="T", help="end cleanly at the last tpu.checkpoint that fits in T")
+    add("--name", type=_checked(_run_name), help="keep checkpoints under this name, across runs and kernels")
+
+
+def add_reset_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--kernel",
+        action="store_true",
+        help="also restart the kernel; the next %%tpu_setup restores the variables",
+    )
+
+
+def add_script_arguments(parser: Parser) -> None:
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script")
+
+
+def add_runs_arguments(parser: Parser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="a run's id, a unique part of it, or `last`")
+    parser.add_argument("--export", metavar="FILE.ipynb", help="write a bug report (default: of the last run)")
+
+
+def built(prog: str, *parts: Callable[[Parser], None]) -> Parser:
+    parser = Parser(prog)
+    for add in parts:
+        add(parser)
+    return parser

@@ -1,0 +1,1 @@
+"""What a run leaves on disk. The format is in docs/formats.md."""

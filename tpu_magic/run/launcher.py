@@ -1,0 +1,161 @@
+"""The kernel's handle on its launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+import psutil
+
+from tpu_magic.host.processes import MARKER, descendants, kill_until_gone, marked, new_marker, stat_fields
+from tpu_magic.limits import Limits
+from tpu_magic.run.preload import package_origin
+from tpu_magic.setup.environment import read_on_import
+from tpu_magic.wire.channels import DUMP_SIGNAL, Channels, Tail, memory_file
+from tpu_magic.wire.frames import is_library
+from tpu_magic.wire.job import Job
+from tpu_magic.wire.link import Link, socket_pair
+
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOT = (
+    "import sys; fd, kernel, *sys.path[:] = sys.argv[1:]; "
+    "from tpu_magic.worker.launcher import main; main(int(fd), int(kernel))"
+)
+
+
+def _import_path() -> list[str]:
+    """Without the working directory, where a `random.py` of the user's would shadow the real one."""
+    here = os.getcwd()
+    path = [os.path.abspath(entry) for entry in sys.path if os.path.abspath(entry) != here]
+    return path if _PACKAGE_PARENT in path else [*path, _PACKAGE_PARENT]
+
+
+def _installed_state() -> dict[str, int]:
+    """Installing or removing a package changes the time of the folder that holds it."""
+    folders = [entry for entry in sys.path if is_library(os.path.join(entry, "")) and os.path.isdir(entry)]
+    return {folder: os.stat(folder).st_mtime_ns for folder in folders if folder.endswith("-packages")}
+
+
+class Launcher:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.marker = new_marker()
+        self._environment, self._installed = dict(environment), _installed_state()
+        self._written: dict[str, str] = {}
+        self._origins = {name: package_origin(name) for name in ("torch", "torch_xla", "numpy")}
+        self.ready = self.lost = False
+        self.job_pid: int | None = None
+        self.exit_code: int | None = None
+        self._job: psutil.Process | None = None
+        self._log = memory_file("launcher", append=True)
+        ours, theirs = socket_pair()
+        self._link = Link(ours)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *_import_path()],
+                env={**environment, MARKER: self.marker},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Interrupt goes to the kernel's whole process group
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def suits(self, environment: Mapping[str, str]) -> bool:
+        """Whether it is alive, and has imported what a fresh interpreter would import now."""
+        if self.lost or self._process.poll() is not None or stat_fields(f"/proc/{self.pid}/stat")[:1] == ["T"]:
+            return False
+        for name in filter(read_on_import, {*environment, *self._environment}):
+            # Importing torch_xla in the kernel as well makes the same changes, which is no reason.
+            before = self._environment.get(name)
+            if environment.get(name) not in (before, self._written.get(name, before)):
+                return False
+        same_packages = all(package_origin(name) == origin for name, origin in self._origins.items())
+        return same_packages and _installed_state() == self._installed
+
+    def start(self, job: Job, channels: Channels) -> None:
+        self.job_pid = self.exit_code = self._job = None
+        for name in {entry.partition(".")[0] for entry in job.preload}:
+            self._origins.setdefault(name, package_origin(name))
+        try:
+            self._link.send(job, channels.descriptors())
+        except ConnectionError:
+            self.lost = True
+
+    def wait(self, timeout: float) -> None:
+        """Returns early when there is news."""
+        while not self.lost and self._link.wait(timeout):
+            timeout = 0
+            try:
+                (kind, value), _ = self._link.receive()
+            except EOFError:
+                self.lost = True
+                return
+            if kind == "ready":
+                self.ready, self._written = True, value
+            elif kind == "started":
+                self.job_pid, self._written = value
+                with contextlib.suppress(psutil.Error):
+                    self._job = psutil.Process(self.job_pid)
+            else:
+                self.exit_code = value
+
+    def own_exit_code(self) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(1)
+        return None
+
+    def log(self) -> str:
+        return Tail(self._log).read(64 * 1024)[1].decode(errors="replace")
+
+    def dump_stack(self) -> str:
+        """For an import that hangs."""
+        known = len(self.log())
+        self._process.send_signal(DUMP_SIGNAL)
+        deadline = time.monotonic() + 1
+        while "Current thread" not in self.log()[known:] and time.monotonic() < deadline:
+            time.sleep(0.05)
+        time.sleep(0.05)  # the dump is written line by line
+        return self.log()[known:]
+
+    def end_job(self) -> list[int]:
+        """Returns the processes that would not die. A launcher that does not confirm is closed."""
+        if self.exit_code is None and self.job_pid and not self.lost:
+            kill_until_gone(self._family, Limits.release)
+            deadline = time.monotonic() + 3
+            while self.exit_code is None and not self.lost and time.monotonic() < deadline:
+                self.wait(0.1)
+        return self.close() if self.exit_code is None or self.lost else []
+
+    def _family(self) -> list[psutil.Process]:
+        family = descendants(self.pid) if self._process.poll() is None else []
+        if self._job and self._job.is_running():
+            # The job goes last: while it lives, it adopts the orphans even if the launcher is dead.
+            return [process for process in descendants(self._job.pid) if _is_live(process)] or [
+                self._job,
+                *family,
+            ]
+        return family
+
+    def close(self) -> list[int]:
+        if self._log < 0:
+            return []
+        survivors = kill_until_gone(self._family, Limits.release)
+        self._process.kill()
+        self.own_exit_code()
+        survivors += kill_until_gone(lambda: marked(self.marker.__eq__), Limits.release)
+        self._link.close()
+        os.close(self._log)
+        self._log, self.lost = -1, True
+        return survivors
+
+
+def _is_live(process: psutil.Process) -> bool:
+    return stat_fields(f"/proc/{process.pid}/stat")[:1] not in ([], ["Z"])

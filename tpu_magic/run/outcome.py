@@ -1,0 +1,33 @@
+"""What is known about a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+
+Status = Literal["succeeded", "failed", "hung", "stopped"]
+
+
+@dataclass(frozen=True)
+class CoreSummary:
+    rank: int
+    pid: int
+    steps: int
+    peak_ram: int
+
+
+@dataclass
+class Run:
+    """One run of a cell or script. `cores` and `metrics` are those of its last attempt."""
+
+    id: str
+    directory: Path
+    status: Status = "failed"
+    attempts: int = 0
+    diagnosis: Diagnosis | None = None
+    warnings: list[Diagnosis] = field(default_factory=list)
+    cores: list[CoreSummary] = field(default_factory=list)
+    metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)

@@ -1,0 +1,92 @@
+"""Turns a cell and its notebook into a job, before any process is involved."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_magic.errors import BadUsage
+from tpu_magic.host.memory import MemoryGauge
+from tpu_magic.options import RunOptions
+from tpu_magic.transfer.inputs import Shipment, pack_inputs
+from tpu_magic.transfer.names import analyse
+from tpu_magic.transfer.usage import Usage
+from tpu_magic.wire.frames import Sources
+from tpu_magic.wire.job import Layout, Program
+
+# Of the free RAM, what the inputs may take. The cores need the rest to start at all.
+_SHARE_FOR_INPUTS = 0.9
+
+
+@dataclass
+class Notebook:
+    """The caller's side of a run. A script has an empty one."""
+
+    namespace: dict[str, Any] = field(default_factory=dict)
+    # IPython's own names, which the cores have no use for.
+    hidden: frozenset[str] = frozenset()
+    # The text of each cell that has run, by its number.
+    history: list[str] = field(default_factory=list)
+
+    def label(self, text: str) -> str:
+        numbers = [number for number, cell in enumerate(self.history) if cell.strip() == text.strip()]
+        return f"Cell {numbers[-1]}" if numbers else "An earlier cell"
+
+
+@dataclass
+class Request:
+    program: Program
+    tree: ast.Module
+    label: str
+    options: RunOptions
+    notebook: Notebook
+
+
+@dataclass
+class Packing:
+    shipment: Shipment
+    sources: Sources
+    usage: Usage
+    inputs: frozenset[str]
+
+
+def check_sendable(request: Request) -> None:
+    for name in request.options.send:
+        if name not in request.notebook.namespace:
+            raise BadUsage(f"--send names `{name}`, which the notebook does not have. Run the cell that sets it.")
+
+
+def pack(request: Request, fd: int, layout: Layout) -> Packing:
+    notebook, program = request.notebook, request.program
+    reads = analyse(request.tree)
+    needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **reads.needed}
+    shipment = pack_inputs(
+        fd,
+        notebook.namespace,
+        needed,
+        hidden=notebook.hidden,
+        cell=compile(request.tree, program.filename, "exec", dont_inherit=True),
+        free_ram=int(MemoryGauge().read().available * _SHARE_FOR_INPUTS),
+        readers=layout.cores,
+    )
+    sources = Sources({program.filename: (request.label, program.source)})
+    for filename in {code.co_filename for code in shipment.codes()}:
+        if not os.path.exists(filename) or "ipykernel" in filename:
+            text = "".join(linecache.getlines(filename))
+            sources.cells.setdefault(filename, (notebook.label(text), text))
+    usage = Usage(names=set(shipment.references))
+    usage.add_tree(request.tree, shipment.values, reads.unused)
+    usage.add_functions(shipment.codes(), shipment.values)
+    return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send))
+
+
+def import_path(program: Program) -> list[str]:
+    if program.argv is None:
+        return list(sys.path)
+    # As under `python script.py`: the script's folder, and not the working directory.
+    rest = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+    return [os.path.dirname(os.path.realpath(program.filename)), *rest]

@@ -1,0 +1,93 @@
+"""The state of one kernel: its chosen device, its launcher and its last run."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tpu_magic.errors import SetupError
+from tpu_magic.host.chips import Chips
+from tpu_magic.host.holders import check_access, explain_holders, find_holders
+from tpu_magic.host.processes import MARKER, kill_until_gone, strays
+from tpu_magic.limits import Limits
+from tpu_magic.run.launcher import Launcher
+from tpu_magic.run.outcome import Run
+from tpu_magic.setup import probe
+from tpu_magic.setup.environment import worker_environment
+from tpu_magic.wire.job import Layout
+
+
+class Session:
+    def __init__(self) -> None:
+        self.limits = Limits()
+        # Where /sys and /dev are read.
+        self.root = Path("/")
+        self.last_run: Run | None = None
+        self.is_set_up = False
+        # All that the machine has, and what runs use of it.
+        self.host = self.layout = Layout("cpu", 1)
+        # None on virtual cores.
+        self.chips: Chips | None = None
+        # What workers need on top of the kernel's environment; None removes a variable.
+        self.overrides: dict[str, str | None] = {}
+        # Which cell opened the chips in this process, as a sentence.
+        self.chips_taken_by = ""
+        self._launcher: Launcher | None = None
+        self._proven: tuple[Launcher, Layout] | None = None
+
+    def _environment(self) -> dict[str, str]:
+        merged = {name: value for name, value in {**os.environ, **self.overrides}.items() if value is not None}
+        return worker_environment(merged, self.host)
+
+    def warm_launcher(self) -> tuple[Launcher, dict[str, str]]:
+        """The launcher, which may still be importing, and the environment for a job."""
+        environment = self._environment()
+        if self._launcher is None or not self._launcher.suits(environment):
+            self.end_launcher()
+            self._launcher = Launcher(environment)
+        return self._launcher, {**environment, MARKER: self._launcher.marker}
+
+    def end_launcher(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        self._launcher = self._proven = None
+
+    def reap_strays(self) -> None:
+        kill_until_gone(strays, self.limits.release)
+
+    def wait_for_chips(self, interrupted: Callable[[], bool]) -> None:
+        """Raises SetupError unless they are free, or soon will be."""
+        if self.chips is None:
+            return
+        if denied := check_access(self.chips):
+            raise SetupError(denied)
+        deadline = time.monotonic() + self.limits.handover
+        while (holders := find_holders(self.chips)) and not interrupted():
+            if any(holder.is_stray for holder in holders):
+                self.reap_strays()
+            busy = explain_holders(find_holders(self.chips), self.chips_taken_by)
+            if busy and (busy.code != "device-busy" or time.monotonic() > deadline):
+                raise SetupError(busy)
+            time.sleep(0.1)
+
+    @property
+    def is_proven(self) -> bool:
+        return (
+            self._proven is not None and self._proven[1] == self.layout and self._proven[0].suits(self._environment())
+        )
+
+    def prove(self, interrupted: Callable[[], bool], on_passed: Callable[[str, float], None]) -> None:
+        self._proven = None
+        self.wait_for_chips(interrupted)
+        launcher, environment = self.warm_launcher()
+        probe.prove(launcher, environment, self.layout, self.limits, interrupted, on_passed)
+        if not interrupted():
+            self._proven = (launcher, self.layout)
+
+
+@functools.cache
+def current_session() -> Session:
+    return Session()

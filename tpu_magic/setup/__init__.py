@@ -1,0 +1,1 @@
+"""From whatever is installed to a runtime that is proven to work."""

@@ -1,0 +1,70 @@
+"""The environment that workers get. Pure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from tpu_magic.wire.job import Layout
+
+# torch_xla fills these in for each process with setdefault, so an inherited value would win in all of them.
+_PER_PROCESS = (
+    "TPU_PROCESS_ADDRESSES",
+    "CLOUD_TPU_TASK_ID",
+    "TPU_PROCESS_BOUNDS",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS",
+    "TPU_VISIBLE_CHIPS",
+    "TPU_PROCESS_PORT",
+    "PJRT_LOCAL_PROCESS_RANK",
+    "PJRT_LOCAL_PROCESS_COUNT",
+)
+# The job sets these itself, after the fork.
+_PER_RUN = ("XLA_USE_SPMD", "CPU_NUM_DEVICES")
+_CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
+_ACCELERATOR_NAMES = {"v5e": "v5litepod", "7x": "tpu7x"}
+_HOST_NAME = re.compile(r"[\w.:\[\]-]+")
+
+# What Python, torch, torch_xla and the preloaded libraries read once, as they are imported.
+_READ_ON_IMPORT = re.compile(
+    r"(XLA|PJRT|TPU|LIBTPU|PT_XLA|TF|OMP|MKL|OPENBLAS|LD|TORCH|PYTORCH|HF|HUGGINGFACE|TRANSFORMERS|USE)_"
+    r"(?!MAGIC_)|PYTHON|HOME$"
+)
+
+
+def read_on_import(name: str) -> bool:
+    return bool(_READ_ON_IMPORT.match(name))
+
+
+def worker_hosts(environment: Mapping[str, str]) -> list[str]:
+    """The hosts of the slice. A failed lookup can leave a warning's text in the variable."""
+    hosts = environment.get("TPU_WORKER_HOSTNAMES", "").split(",")
+    return hosts if all(_HOST_NAME.fullmatch(host) for host in hosts) else []
+
+
+def worker_environment(inherited: Mapping[str, str], host: Layout) -> dict[str, str]:
+    """`host` is all that the machine has, also for a run that uses one core of it."""
+    environment = {
+        name: value
+        for name, value in inherited.items()
+        if name not in _PER_PROCESS + _PER_RUN and not name.startswith("XRT_")
+    }
+    environment["PJRT_DEVICE"] = host.device.upper()
+    if not host.virtual:
+        _describe_single_host(environment, host)
+    return environment
+
+
+def _describe_single_host(environment: dict[str, str], host: Layout) -> None:
+    if "TPU_WORKER_HOSTNAMES" in environment and not worker_hosts(environment):
+        environment["TPU_WORKER_HOSTNAMES"] = "localhost"
+    # Without the metadata server these variables are all that torch_xla has, and we removed some.
+    if environment.get("TPU_SKIP_MDS_QUERY"):
+        count = host.processes * 2 if host.chip in ("v4", "v5p") else host.cores
+        name = _ACCELERATOR_NAMES.get(host.chip, host.chip)
+        environment.setdefault("TPU_ACCELERATOR_TYPE", f"{name}-{count}")
+        environment.setdefault("TPU_WORKER_ID", "0")
+        environment.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+        environment.setdefault("TPU_HOST_BOUNDS", "1,1,1")
+        chips = host.processes // 2 if host.chip == "7x" else host.processes
+        if chips in _CHIP_BOUNDS:
+            environment.setdefault("TPU_CHIPS_PER_HOST_BOUNDS", _CHIP_BOUNDS[chips])

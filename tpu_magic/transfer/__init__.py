@@ -1,0 +1,1 @@
+"""Moving the notebook's names to the cores, and results back."""

@@ -1,0 +1,187 @@
+"""The notebook's names on their way to the cores."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import sys
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import RunError
+from tpu_magic.transfer.models import find_models
+from tpu_magic.transfer.names import nested_code
+from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
+from tpu_magic.transfer.pickling import Pickler, Unpickler
+from tpu_magic.units import size
+
+_IN_THE_CELL = "create it inside the `%%tpu_train` cell"
+# By the module and name of a class. These pickle, but what arrives is bound to the kernel's runtime.
+_BOUND_TO_THE_KERNEL = {
+    ("transformers", "TrainingArguments"): "TrainingArguments picks its device and rank when it is built",
+    ("transformers", "Trainer"): "a Trainer picks its device and rank when it is built",
+    ("accelerate", "Accelerator"): "an Accelerator picks its device and rank when it is built",
+    ("lightning", "Trainer"): "a Lightning Trainer picks its devices when it is built",
+    ("pytorch_lightning", "Trainer"): "a Lightning Trainer picks its devices when it is built",
+    ("lightning", "Fabric"): "a Fabric picks its devices when it is built",
+    ("IPython", "InteractiveShell"): "it leads to IPython, which the cores do not run",
+}
+
+
+@dataclass
+class Shipment:
+    """What was sent. The kernel and each core hold one, with their own objects in the same order."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    definitions: list[Any] = field(default_factory=list)
+    models: list[tuple[str, Any]] = field(default_factory=list)
+    # Kernel only: the dotted names of the library classes and functions that the pickle refers to.
+    references: set[str] = field(default_factory=set)
+
+    def codes(self) -> list[CodeType]:
+        return [value.__code__ for value in self.definitions if isinstance(value, FunctionType)]
+
+
+class _Refused(Exception):
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
+class _InputPickler(Pickler):
+    def __init__(self, target: Packed, namespace: Mapping[str, Any], hidden: Container[str]) -> None:
+        super().__init__(target, namespace)
+        self._hidden = hidden
+        self._accepted: set[type] = set()
+        self.assigned: Container[str] = ()
+        self.helpers_read: list[str] = []
+        self.references: set[str] = set()
+
+    def wants_global(self, name: str) -> bool:
+        if name in self.assigned or name in self._hidden:
+            return False
+        self.helpers_read.append(name)
+        return True
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind not in self._accepted:
+            _refuse_if_bound(kind)
+            self._accepted.add(kind)
+        if isinstance(value, FunctionType | type):
+            self.references.add(f"{value.__module__}.{value.__qualname__}")
+        elif kind.__module__ == "torch_xla.distributed.xla_multiprocessing":
+            # Their locks cannot be pickled, and new ones do as well.
+            return kind, (value._model,) if kind.__name__ == "MpModelWrapper" else ()
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            if value.device.type not in ("cpu", "meta"):
+                raise _Refused(
+                    f"it is or holds a tensor on the {value.device.type.upper()} device",
+                    f"move it to the CPU first, with `.cpu()`, or {_IN_THE_CELL}.",
+                )
+        elif isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            raise _Refused("it is or holds an open file", "send its path, and open it inside the cell.")
+        return super().reducer_override(value)
+
+
+class _OwnPartPickler(_InputPickler):
+    """Tries a value without the globals that its functions read."""
+
+    def wants_global(self, name: str) -> bool:
+        return False
+
+
+def _refuse_if_bound(kind: type) -> None:
+    for base in kind.__mro__:
+        if reason := _BOUND_TO_THE_KERNEL.get((str(base.__module__).partition(".")[0], base.__name__)):
+            raise _Refused(reason, f"{_IN_THE_CELL}; the model and the data can stay where they are.")
+
+
+def pack_inputs(
+    fd: int,
+    namespace: Mapping[str, Any],
+    needed: Mapping[str, Container[str]],
+    *,
+    hidden: Container[str],
+    cell: CodeType,
+    free_ram: int,
+    readers: int,
+) -> Shipment:
+    """One pickler takes all names, so that whatever they share stays shared."""
+    target = Packed(budget=free_ram, copies=readers + 2)
+    pickler = _InputPickler(target, namespace, hidden)
+    names = [name for name in needed if name in namespace and name not in hidden]
+    for name in names:
+        pickler.assigned, known = needed[name], len(pickler.helpers_read)
+        try:
+            pickler.dump(namespace[name])
+        except Exception as error:
+            raise _cannot_send(name, pickler.helpers_read[known:], pickler, error) from None
+    values = {name: namespace[name] for name in (*names, *pickler.helpers_read)}
+    shipment = Shipment(values, list(pickler.definitions), find_models(values), pickler.references)
+    submodules = _submodules_used(values.values(), [cell, *shipment.codes()])
+    pickler.dump((pickler.named_definitions(), shipment.definitions, shipment.models, submodules))
+    write_parcel(fd, {"inputs": target}, names)
+    return shipment
+
+
+def _cannot_send(name: str, helpers_read: list[str], failed: _InputPickler, error: Exception) -> RunError:
+    subject = f"`{name}`"
+    for candidate in reversed(helpers_read):
+        budget = failed.target.budget
+        try:
+            _OwnPartPickler(Packed(budget, failed.target.copies), failed.namespace, ()).dump(
+                failed.namespace[candidate]
+            )
+        except Exception as own_error:
+            subject, error = f"`{candidate}`, which `{name}` uses,", own_error
+            break
+    if isinstance(error, TooLarge):
+        reason = (
+            f"the cell's data would take at least {size(error.needed)} of RAM, and {size(failed.target.budget)} is free"
+        )
+        fix = "keep it in a file and open it with `np.load(path, mmap_mode='r')`, which is sent by path."
+    elif isinstance(error, _Refused):
+        reason, fix = str(error), error.fix
+    else:
+        reason, fix = f"{type(error).__name__}: {error}", f"{_IN_THE_CELL}."
+    return RunError(finding("cannot-send", f"{subject} cannot be sent to the cores: {reason}.", fix=fix))
+
+
+def _submodules_used(values: Iterable[Any], codes: Iterable[CodeType]) -> list[str]:
+    """After `import a.b` the notebook has only `a`, and importing that need not bring `a.b`."""
+    words = {word for code in codes for block in nested_code(code) for word in block.co_names}
+    pending = [value.__name__ for value in values if isinstance(value, ModuleType)]
+    found = []
+    while pending:
+        parent = pending.pop()
+        children = [f"{parent}.{word}" for word in words if sys.modules.get(f"{parent}.{word}") is not None]
+        found += children
+        pending += children
+    return found
+
+
+def load_inputs(fd: int, namespace: dict[str, Any]) -> Shipment:
+    parcel = Parcel(fd)
+    if not parcel.names():
+        return Shipment()
+    before = dict(namespace)
+    unpickler = Unpickler(parcel.stream("inputs"), parcel.buffers("inputs"), lambda _: namespace)
+    for name in parcel.note:
+        try:
+            namespace[name] = unpickler.load()
+        except Exception as error:
+            message = f"`{name}` could not be rebuilt on the cores: {type(error).__name__}: {error}"
+            raise RunError(finding("cannot-send", message)) from error
+    named, definitions, models, submodules = unpickler.load()
+    for submodule in submodules:
+        with contextlib.suppress(ImportError):  # a guess from the cell's words, which may not be meant
+            importlib.import_module(submodule)
+    for name, definition in named.items():
+        namespace.setdefault(name, definition)
+    values = {name: v for name, v in namespace.items() if name not in before or before[name] is not v}
+    return Shipment(values, definitions, models)

@@ -1,0 +1,101 @@
+"""A memory file of pickles whose large buffers lie beside them, ready to be mapped."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Smaller buffers are cheaper to copy than to give pages of their own.
+LARGE_BUFFER = 64 * 1024
+_TRAILER = struct.Struct("Q")
+
+
+class TooLarge(Exception):
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+@dataclass
+class Packed:
+    """A pickler's target. It refuses before it grows past `budget`, and copies no large buffer."""
+
+    budget: float = float("inf")
+    # How many copies of the stream will exist; a large buffer exists once.
+    copies: int = 1
+    cost: int = 0
+    stream: list[bytes] = field(default_factory=list)
+    buffers: list[memoryview] = field(default_factory=list)
+
+    def check(self, extra: int) -> None:
+        if self.cost + extra > self.budget:
+            raise TooLarge(self.cost + extra)
+
+    def write(self, data: Any) -> None:
+        self._charge(memoryview(data).nbytes * self.copies)
+        self.stream.append(bytes(data))
+
+    def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """The pickler's buffer_callback: true leaves the buffer in the stream."""
+        raw = buffer.raw()
+        if raw.nbytes < LARGE_BUFFER:
+            return True
+        self._charge(raw.nbytes)
+        self.buffers.append(raw)
+        return False
+
+    def _charge(self, size: int) -> None:
+        self.check(size)
+        self.cost += size
+
+
+def write_parcel(fd: int, entries: Mapping[str, Packed], note: Any = None) -> None:
+    position = 0
+
+    def put(*pieces: bytes | memoryview) -> tuple[int, int]:
+        nonlocal position
+        start = position = -(-position // mmap.PAGESIZE) * mmap.PAGESIZE
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                written = os.pwrite(fd, rest[: 2**28], position)  # in parts, so that Interrupt gets through
+                position, rest = position + written, rest[written:]
+        return start, position
+
+    os.ftruncate(fd, 0)
+    index = {name: (put(*p.stream), [put(buffer) for buffer in p.buffers]) for name, p in entries.items()}
+    start, end = put(pickle.dumps((index, note)))
+    os.pwrite(fd, _TRAILER.pack(start), end)
+
+
+class Parcel:
+    """A private mapping: all readers share the pages, and one that writes to a page gets its own."""
+
+    def __init__(self, fd: int) -> None:
+        self._index: dict[str, tuple[tuple[int, int], list[tuple[int, int]]]] = {}
+        self.note: Any = None
+        if os.fstat(fd).st_size:
+            self._view = memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE))
+            (start,) = _TRAILER.unpack(self._view[-_TRAILER.size :])
+            self._index, self.note = pickle.loads(self._view[start : -_TRAILER.size])
+
+    def names(self) -> list[str]:
+        return list(self._index)
+
+    def stream(self, name: str) -> bytes:
+        start, end = self._index[name][0]
+        return bytes(self._view[start:end])
+
+    def buffers(self, name: str) -> Iterator[memoryview]:
+        return (self._view[start:end] for start, end in self._index[name][1])
+
+    def close(self) -> None:
+        """Only for a reader that copied the buffers."""
+        if self.note is not None or self._index:
+            mapping: Any = self._view.obj
+            self._view.release()
+            mapping.close()

@@ -1,0 +1,172 @@
+"""The pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import marshal
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from tpu_magic.transfer.names import global_reads
+from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
+
+
+def supplied(key: Any) -> Any:
+    """Stands in a pickle for an object that the reader has. `Unpickler` replaces it."""
+    raise pickle.UnpicklingError(f"{key!r} must be supplied by the reader")
+
+
+class Supplied:
+    def __init__(self, key: Any) -> None:
+        self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return supplied, (self.key,)
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(
+        self, stream: bytes, buffers: Iterable[Any], supply: Callable[[Any], Any], *, shared: bool = True
+    ) -> None:
+        """With `shared`, large tensors live in `buffers`; without, they get ordinary memory."""
+        super().__init__(io.BytesIO(stream), buffers=buffers)
+        self._replacements: dict[str, Any] = {supplied.__name__: supply}
+        if not shared:
+            self._replacements[_storage_over.__name__] = _storage_from
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name in self._replacements:
+            return self._replacements[name]
+        return super().find_class(module, name)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Pickles the functions and classes of `namespace` by value, and tensors by their storage."""
+
+    def __init__(self, target: Packed, namespace: Mapping[str, Any], *, share_globals: bool = True) -> None:
+        super().__init__(target, protocol=5, buffer_callback=target.take_buffer)
+        self.target = target
+        self.namespace = namespace
+        # The functions and classes that went by value.
+        self.definitions: list[Any] = []
+        if share_globals:
+            self.globals_ref[id(namespace)] = Supplied("globals")
+
+    def wants_global(self, name: str) -> bool:
+        """Whether a function of the namespace takes this global along."""
+        return True
+
+    def named_definitions(self) -> dict[str, Any]:
+        """pickle finds a class by its name, so torch.save(model) needs `Net` even if the code never says it."""
+        pairs = [(definition.__name__, definition) for definition in self.definitions]
+        return {name: definition for name, definition in pairs if self.namespace.get(name) is definition}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type):
+            return self._reduce_definition(value)
+        if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle knows only plain modules, and `transformers` or `torch.backends.cudnn` are none.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            if sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
+        for stream in ("stdout", "stderr"):
+            if value is getattr(sys, stream):
+                return getattr, (sys, stream)
+        if (torch := sys.modules.get("torch")) is not None:
+            if type(value) is torch.storage.TypedStorage:
+                return _typed_storage, (value._untyped_storage, value.dtype)
+            if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+                return _reduce_storage(value)
+        if (numpy := sys.modules.get("numpy")) is not None and type(value) in (numpy.ndarray, numpy.memmap):
+            return self._reduce_array(value)
+        return NotImplemented
+
+    def _reduce_definition(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 3:
+            return reduced
+        self.definitions.append(value)
+        rebuild, arguments, state, *rest = reduced
+        if isinstance(value, type):
+            # With its tracking id, a second load in one process would rewrite the class of the first.
+            arguments = (*arguments[:-2], None, arguments[-1])
+        elif value.__globals__ is self.namespace:
+            names = [name for name in global_reads(value.__code__) if name in self.namespace]
+            state[1]["__globals__"] = {name: self.namespace[name] for name in names if self.wants_global(name)}
+        return (rebuild, arguments, state, *rest)
+
+    def _reduce_array(self, array: Any) -> Any:
+        numpy = sys.modules["numpy"]
+        if by_path := _reduce_file_backed(array):
+            return by_path
+        if array.nbytes < LARGE_BUFFER or array.dtype.hasobject:
+            return NotImplemented
+        # NumPy would put a strided array into the stream, of which every core gets a copy.
+        if not array.flags.forc:
+            self.target.check(2 * array.nbytes)
+            array = numpy.ascontiguousarray(array)
+        if array.dtype.kind in "mM":  # dates have no buffer interface
+            return numpy.ndarray.view, (numpy.asarray(array).view("i8"), array.dtype)
+        return numpy.asarray(array).__reduce_ex__(5)
+
+
+def _reduce_storage(storage: Any) -> tuple[Any, ...]:
+    """Views of one storage stay views of one storage, since pickle remembers the storage."""
+    import torch
+
+    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    # numpy() would freeze the size of the user's storage for good; a view through DLPack does not.
+    view = torch.from_dlpack(raw).numpy() if raw.numel() else bytearray()
+    return _storage_over if raw.numel() >= LARGE_BUFFER else _storage_from, (pickle.PickleBuffer(view),)
+
+
+def _storage_over(buffer: Any) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def _storage_from(buffer: Any) -> Any:
+    import torch
+
+    return _storage_over(buffer).clone() if len(buffer) else torch.UntypedStorage(0)
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _reduce_file_backed(array: Any) -> tuple[Any, ...] | None:
+    whole = array
+    while isinstance(whole.base, sys.modules["numpy"].ndarray):
+        whole = whole.base
+    path = getattr(whole, "filename", None)
+    # A copy-on-write map may hold changes that its file lacks.
+    if not (isinstance(whole.base, mmap.mmap) and path and os.path.exists(path) and whole.mode != "c"):
+        return None
+    mode = "r" if whole.mode == "r" else "r+"
+    start = array.ctypes.data - whole.ctypes.data
+    place = (os.fspath(path), mode, whole.offset, whole.nbytes)
+    return _map_array, (place, start, array.dtype, array.shape, array.strides, type(array))
+
+
+def _map_array(place: tuple[str, str, int, int], start: int, dtype: Any, *layout: Any) -> Any:
+    import numpy
+
+    (path, mode, offset, length), (shape, strides, kind) = place, layout
+    whole = numpy.memmap(path, dtype="u1", mode=mode, offset=offset, shape=(length,))
+    array = numpy.ndarray.__new__(kind, shape, dtype, whole, start, strides)
+    if kind is numpy.memmap:
+        vars(array).update(vars(whole))
+    return array

@@ -1,0 +1,1 @@
+"""Drawing. Views see only snapshots, runs and diagnoses."""

@@ -1,0 +1,78 @@
+"""What a run needs from a front end, and the plainest one: lines of text."""
+
+from __future__ import annotations
+
+import sys
+import time
+from enum import Enum
+
+from tpu_magic.views import text
+from tpu_magic.views.scene import Scene
+
+# Often at first, when people look, and then seldom enough for a log of nine hours.
+_FIRST_LINE_AFTER = 2.0
+_LONGEST_PAUSE = 60.0
+
+
+class Button(Enum):
+    STOP = "Stop"
+    RESET = "Reset"
+    RETRY = "Reset and retry"
+    KEEP_WAITING = "Keep waiting"
+
+
+class Screen:
+    """Shows nothing. The subclasses say what they can."""
+
+    # Whether somebody can answer an alarm.
+    is_attended = False
+
+    def print(self, stream: str, lines: str) -> None:
+        pass
+
+    def display(self, bundle: dict[str, str]) -> None:
+        pass
+
+    def draw(self, scene: Scene) -> None:
+        pass
+
+    def pressed(self) -> Button | None:
+        return None
+
+    def finish(self, scene: Scene) -> None:
+        pass
+
+
+class PlainScreen(Screen):
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._pause = _FIRST_LINE_AFTER
+        self._due = time.monotonic() + self._pause
+
+    def print(self, stream: str, lines: str) -> None:
+        target = getattr(sys, stream)
+        target.write(lines)
+        target.flush()
+
+    def display(self, bundle: dict[str, str]) -> None:
+        self.print("stdout", bundle["text/plain"] + "\n")
+
+    def _say(self, message: str) -> None:
+        self.print("stdout", message + "\n")
+
+    def _say_news(self, scene: Scene) -> None:
+        for message in (text.opening(scene), scene.activity, *text.remarks(scene)):
+            if message and message not in self._said:
+                self._said.add(message)
+                self._say(message)
+
+    def draw(self, scene: Scene) -> None:
+        self._say_news(scene)
+        if scene.snapshot and time.monotonic() >= self._due:
+            self._pause = min(self._pause * 1.5, _LONGEST_PAUSE)
+            self._due = time.monotonic() + self._pause
+            self._say(text.progress_line(scene.snapshot))
+
+    def finish(self, scene: Scene) -> None:
+        self._say_news(scene)
+        self._say(text.summary(scene, with_remarks=False))

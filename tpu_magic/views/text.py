@@ -1,0 +1,104 @@
+"""The words of the dashboard and the summary, shared by the plain and the HTML view."""
+
+from __future__ import annotations
+
+from tpu_magic.transfer.results import Report
+from tpu_magic.units import counted, duration, size
+from tpu_magic.views.scene import Heading, Scene
+from tpu_magic.watch.snapshot import Core, Progress, Snapshot, named
+from tpu_magic.wire.frames import user_line
+
+# Shorter pauses are ordinary, and naming a line for them would only flicker.
+_WORTH_A_LINE = 3.0
+_MOST_NAMES = 30
+
+
+def subtitle(heading: Heading) -> str:
+    rehearsal = " (a rehearsal, not a TPU)" * heading.layout.virtual
+    return f"{heading.layout}{rehearsal}, mode {heading.mode}" + " (chosen by auto)" * heading.chosen_by_auto
+
+
+def opening(scene: Scene) -> str:
+    return f"Running on {subtitle(scene.heading)}."
+
+
+def row_name(core: Core, heading: Heading) -> str:
+    return counted(heading.layout.cores, "device") if heading.mode == "spmd" else named([core])
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) < 1e9 and value == int(value) else f"{value:.4g}"
+
+
+def rate(steps_per_second: float) -> str:
+    return f"{steps_per_second:.3g}" if steps_per_second < 1000 else f"{steps_per_second:,.0f}"
+
+
+def position(progress: Progress, *, with_eta: bool = True) -> str:
+    where = number(progress.done) + (f"/{number(progress.total)}" if progress.total else "")
+    return where + (f", {duration(progress.eta)} left" if with_eta and progress.eta else "")
+
+
+def whereabouts(snapshot: Snapshot, core: Core) -> str:
+    """Where a core without progress is, and for how long."""
+    if core.stalled < _WORTH_A_LINE or snapshot.phase(core) in ("done", "failed"):
+        return core.status
+    frame = user_line(core.stack)
+    state = "busy" if core.idle < _WORTH_A_LINE else "quiet"
+    return core.status or f"{state} for {duration(core.stalled)}" + (f" at {frame}" if frame else "")
+
+
+def ram(snapshot: Snapshot) -> str:
+    return f"RAM {size(snapshot.ram)}" + (f" of {size(snapshot.memory.limit)}" if snapshot.memory else "")
+
+
+def steps(cores: tuple[Core, ...]) -> str:
+    low, high = min(core.steps for core in cores), max(core.steps for core in cores)
+    return counted(high, "step") if low == high else f"{low:,} to {high:,} steps"
+
+
+def latest(snapshot: Snapshot) -> list[str]:
+    return [f"{name} {number(points[-1][1])}" for name, points in list(snapshot.metrics.items())[:6]]
+
+
+def progress_line(snapshot: Snapshot) -> str:
+    phases: dict[str, list[Core]] = {}
+    for core in snapshot.active:
+        phases.setdefault(snapshot.phase(core), []).append(core)
+    first = next((core for core in snapshot.active if not snapshot.is_waiting(core)), snapshot.active[0])
+    parts = [
+        "; ".join(f"{named(cores)} {phase}" for phase, cores in phases.items()),
+        steps(snapshot.cores) + (f" ({rate(first.rate)}/s)" if first.rate else ""),
+        *([f"{first.progress.label} {position(first.progress)}"] if first.progress and first.progress.label else []),
+        *(f"{bar.label} {position(bar)}".strip() for bar in snapshot.bars[:2]),
+        *latest(snapshot),
+        ram(snapshot),
+        whereabouts(snapshot, first),
+    ]
+    return f"[{duration(snapshot.elapsed)}] " + " | ".join(filter(None, parts))
+
+
+def remarks(scene: Scene) -> list[str]:
+    return [*(f"Note: {notice}" for notice in scene.notices), *map(str, scene.run.warnings)]
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_NAMES
+    return ", ".join(items[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def result_facts(report: Report) -> list[str]:
+    facts = [f"Came back: {_listed(report.returned) or 'nothing'}."]
+    if report.left:
+        facts.append(f"Did not come back: {_listed([f'{name} ({why})' for name, why in report.left.items()])}.")
+    return facts
+
+
+def summary(scene: Scene, *, with_remarks: bool = True) -> str:
+    run, snapshot = scene.run, scene.snapshot
+    head = f"Run {run.id} {run.status} on {subtitle(scene.heading)}"
+    if snapshot:
+        head += f": {steps(snapshot.cores)} in {duration(snapshot.elapsed)}"
+        head += "".join(f", {value}" for value in latest(snapshot))
+    head += f", after {run.attempts} attempts" * (run.attempts > 1)
+    return "\n".join([f"{head}.", *scene.facts, *(remarks(scene) if with_remarks else ())])

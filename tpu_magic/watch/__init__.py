@@ -1,0 +1,1 @@
+"""Turning the workers' counters into snapshots, and snapshots into verdicts."""

@@ -1,0 +1,127 @@
+"""One moment of an attempt, as plain data. Times are seconds, sizes are bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tpu_magic.host.memory import Memory
+from tpu_magic.units import core_list
+from tpu_magic.wire import board as b
+from tpu_magic.wire.frames import Frame, Stack
+
+Point = tuple[int, float]
+
+
+class Call(NamedTuple):
+    what: str
+    site: Frame | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: float
+    total: float | None
+    label: str = ""
+    note: str = ""
+    eta: float | None = None
+
+
+@dataclass(frozen=True)
+class Core:
+    # None for the job's own process, in which a `once` cell runs around its spawns.
+    rank: int | None
+    pid: int = 0
+    stage: b.Stage = b.Stage.RUNNING
+    wait: int = b.NOT_WAITING
+    steps: int = 0
+    rate: float = 0
+    progress: Progress | None = None
+    # The last line that the core keeps redrawing with a carriage return.
+    status: str = ""
+    compiling: bool = False
+    patience: float = 0
+    # Since the last step, sync, batch, collective or compile.
+    stalled: float = 0
+    # Since any of those, or output.
+    quiet: float = 0
+    # Since any of those, or CPU or I/O.
+    idle: float = 0
+    thread_busy: bool = False
+    silent_heart: float = 0
+    stopped: bool = False
+    waits_for_lock: bool = False
+    collectives: int = 0
+    # The latest calls, read only while nothing moves.
+    ledger: tuple[Call, ...] = ()
+    stack: Stack = ()
+    # Of the core's other threads and its loader workers.
+    helper_stacks: tuple[Stack, ...] = ()
+    # Of the whole process and its children: cores that share a process show the same figure.
+    ram: int = 0
+    peak_ram: int = 0
+    workers: int = 0
+    worker_ram: int = 0
+    hbm_used: int = 0
+    hbm_limit: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.stage in (b.Stage.RETURNED, b.Stage.DONE)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    elapsed: float
+    # By rank. Until a `once` cell spawns, and under SPMD, the job's process is the only one.
+    cores: tuple[Core, ...]
+    body: Core
+    ram: int = 0
+    memory: Memory | None = None
+    # Bytes a second by which the machine's free RAM is falling.
+    ram_growth: float = 0
+    longest_gap: float = 0
+    metrics: dict[str, list[Point]] = field(default_factory=dict)
+    bars: tuple[Progress, ...] = ()
+
+    @property
+    def active(self) -> tuple[Core, ...]:
+        """Those that the run is waiting for."""
+        return self.cores if self.body.stage == b.Stage.SPAWNING else (self.body,)
+
+    def is_waiting(self, core: Core) -> bool:
+        """For other cores. A TPU's collectives are lazy, so being ahead of a peer is the only sign."""
+        ahead = core.collectives > min(other.collectives for other in self.active)
+        return core.stage != b.Stage.DONE and (core.wait == b.IN_COLLECTIVE or ahead)
+
+    def phase(self, core: Core) -> str:
+        if core.stage == b.Stage.FAILED:
+            return "failed"
+        if core.stage == b.Stage.DONE:
+            return "done"
+        if core.stage < b.Stage.RUNNING:
+            return "starting"
+        if core.stopped:
+            return "stopped"
+        if core.compiling:
+            return "compiling"
+        # Every step waits a little. Showing that would only flicker.
+        if core.stalled > 0.7 and core.wait == b.FOR_DATA:
+            return "waiting for data"
+        if core.stalled > 0.7 and self.is_waiting(core):
+            return "waiting at a collective"
+        return "training" if core.steps and core.stage == b.Stage.RUNNING else "running"
+
+
+def ranks(cores: Iterable[Core]) -> list[int]:
+    return [core.rank for core in cores if core.rank is not None]
+
+
+def named(cores: Iterable[Core]) -> str:
+    return core_list(found) if (found := ranks(cores)) else "the cell"
+
+
+def doing(cores: list[Core], singular: str, plural: str) -> str:
+    """For example 'core 3 waits' or 'cores 0-2 wait'."""
+    return f"{named(cores)} {plural if len(cores) > 1 else singular}"

@@ -1,0 +1,128 @@
+"""Is the run hung, and whose fault is it? A pure function of a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.limits import Limits
+from tpu_magic.units import counted, duration
+from tpu_magic.watch.ledger import find_mismatch
+from tpu_magic.watch.snapshot import Core, Snapshot, doing, named, ranks
+from tpu_magic.wire import board as b
+from tpu_magic.wire.frames import Frame, Stack, format_stack, quoted, user_line
+
+
+def judge(snapshot: Snapshot, limits: Limits, hang_timeout: float | None = None) -> Diagnosis | None:
+    active = snapshot.active
+    if all(core.stage == b.Stage.DONE for core in active):
+        verdict = _slow_exit(active, min(limits.exit, hang_timeout or limits.exit))
+    elif any(core.stage < b.Stage.RUNNING for core in active):
+        verdict = _slow_start(snapshot, limits, hang_timeout)
+    else:
+        verdict = _deadlock(active, min(limits.mismatch, hang_timeout or limits.mismatch))
+        verdict = verdict or _stall(snapshot, limits, hang_timeout)
+    return verdict and replace(verdict, details=grouped_stacks(active))
+
+
+def grouped_stacks(cores: Iterable[Core]) -> str:
+    groups: dict[tuple[Stack, ...], list[Core]] = {}
+    for core in cores:
+        own = () if core.stage == b.Stage.DONE else core.stack
+        groups.setdefault((own, *dict.fromkeys(core.helper_stacks)), []).append(core)
+    sections = []
+    for (own, *helpers), members in groups.items():
+        sections += [f"Stack of {named(members)}:\n{format_stack(own)}"] * bool(own)
+        sections += [f"A thread or worker of {named(members)}:\n{format_stack(stack)}" for stack in helpers]
+    return "\n".join(sections)
+
+
+def _helper_line(core: Core) -> Frame | None:
+    return next(filter(None, map(user_line, core.helper_stacks)), None)
+
+
+def _where(lines: Iterable[tuple[Core, Frame | None]]) -> str:
+    places: dict[Frame, list[Core]] = {}
+    for core, frame in lines:
+        if frame:
+            places.setdefault(frame, []).append(core)
+    return "".join(quoted(frame, f"{named(group)}: " * (len(places) > 1)) for frame, group in places.items())
+
+
+def _slow_exit(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
+    # Not `quiet`: a thread that was left running may well print for ever.
+    waited = min(core.stalled for core in active)
+    if waited < limit:
+        return None
+    lingering = [core for core in active if core.helper_stacks]
+    lingering = lingering or [core for core in active if core.silent_heart < Limits.heartbeat] or list(active)
+    message = f"{named(lingering)} finished, but had not exited {duration(waited)} later. The results are kept."
+    lines = ((core, _helper_line(core) or user_line(core.stack)) for core in lingering)
+    return finding("exit-stall", message + _where(lines), cores=ranks(lingering))
+
+
+def _slow_start(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Diagnosis | None:
+    late = [core for core in snapshot.active if core.stage < b.Stage.RUNNING]
+    late = [core for core in late if not snapshot.is_waiting(core)] or late
+    waited, limit = min(core.stalled for core in late), limits.startup
+    if all(core.stage == b.Stage.LOADING for core in late):
+        # The runtime is up. Loading large inputs takes what it takes, as long as it works.
+        limit = min(limit, hang_timeout or limit)
+        if min(core.idle for core in late) < limit:
+            limit = limits.busy
+    if waited < limit:
+        return None
+    lines = ((core, user_line(core.stack) or (core.stack[-1] if core.stack else None)) for core in late)
+    message = f"{named(late)} had not started after {duration(waited)}.{_where(lines)}"
+    return finding("startup-timeout", message, cores=ranks(late))
+
+
+def _deadlock(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
+    # A TPU drops a collective whose result nobody uses, so the ledgers alone are not quite proof.
+    if any(core.stalled < limit or core.compiling or core.thread_busy for core in active):
+        return None
+    return find_mismatch(active)
+
+
+def _stall(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Diagnosis | None:
+    working = [core for core in snapshot.active if core.stage != b.Stage.DONE]
+    quiet, idle = min(core.quiet for core in working), min(core.idle for core in working)
+    if any(core.quiet < core.patience for core in working):
+        return None
+    usual = max(limits.idle, limits.gap_factor * snapshot.longest_gap)
+    if any(core.compiling for core in working):
+        hung = quiet >= max(limits.busy, hang_timeout or 0)
+    elif hang_timeout and not all(core.finished for core in working):
+        hung = quiet >= hang_timeout
+    else:
+        hung = idle >= usual or quiet >= max(limits.busy, usual)
+    return _blame(snapshot, working, quiet, limits) if hung else None
+
+
+def _blame(snapshot: Snapshot, working: list[Core], quiet: float, limits: Limits) -> Diagnosis:
+    suspects = [core for core in working if not snapshot.is_waiting(core)] or working
+    frozen = [core for core in working if core.silent_heart > limits.heartbeat]
+    code, fix, span = "stall", "", duration(quiet)
+    if culprits := [core for core in working if core.stopped]:
+        what = f"{doing(culprits, 'has', 'have')} been stopped by a signal or a debugger for {span}"
+        fix = f"if that was on purpose, continue it: `kill -CONT {culprits[0].pid}`. Otherwise reset."
+    elif frozen:
+        # The other thread of the process is frozen too, but it only waits for the GIL.
+        culprits = [core for core in frozen if core in suspects and not core.waits_for_lock]
+        culprits = culprits or [core for core in frozen if core in suspects] or frozen
+        what = f"{doing(culprits, 'has', 'have')} been in a native call that holds the GIL for {span}"
+    elif culprits := [core for core in suspects if core.wait == b.FOR_DATA]:
+        code, what = "loader-stall", f"{doing(culprits, 'has', 'have')} waited {span} for a batch"
+    else:
+        culprits = suspects
+        busy = any(core.idle < min(core.quiet, 2 * limits.heartbeat) for core in culprits)
+        state = "compiling" if any(core.compiling for core in culprits) else "busy" if busy else "asleep"
+        what = f"{doing(culprits, 'has', 'have')} been {state} without progress for {span}"
+    what += f", after {counted(culprits[0].steps, 'step')}" * bool(culprits[0].steps)
+    if waiting := [core for core in working if core not in culprits and snapshot.is_waiting(core)]:
+        what += f"; {doing(waiting, 'waits', 'wait')} for {'them' if len(culprits) > 1 else 'it'}"
+    where = _where((core, user_line(core.stack)) for core in culprits)
+    if code == "loader-stall":
+        where = _where((core, _helper_line(core)) for core in culprits) + where
+    return finding(code, f"{what}.{where}", cores=ranks(culprits), fix=fix)

@@ -1,0 +1,1 @@
+"""All that the kernel and the workers share."""

@@ -1,0 +1,76 @@
+"""Counters in shared memory: a slot for each core, and a last one for the job's own process.
+
+A core writes them without a system call and the kernel only reads, so neither can block the other.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from enum import IntEnum
+
+# Plain integers, not an enum: the hooks index with them at every step.
+(
+    PID,
+    THREAD_ID,  # the system's id of the core's thread
+    THREAD_IDENT,  # Python's id of it, which faulthandler prints
+    RANK,  # a TPU does not number its cores in the order of their processes
+    STAGE,
+    WAIT,
+    STEPS,
+    TICKS,  # any other progress: syncs, batches, bars
+    COLLECTIVES,
+    BATCH,
+    BATCHES,
+    TOTAL_STEPS,
+    LOADER_WORKERS,
+    PATIENCE_MS,
+    TRANSFERS,  # socket calls, which /proc does not count as I/O
+    STARTED_NS,
+    DATA_NS,
+    # The rest is written by the process's agent thread.
+    HEARTBEAT,
+    COMPILING,
+    COMPILES,
+    COMPILE_NS,
+    CACHE_HITS,
+    HBM_USED,
+    HBM_LIMIT,
+    LEDGER,  # a ring of the ids of the latest collective calls
+) = range(25)
+
+# A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
+LEDGER_LENGTH = 4096
+_SLOT_WORDS = LEDGER + LEDGER_LENGTH
+
+NOT_WAITING, IN_SYNC, IN_COLLECTIVE, FOR_DATA = range(4)
+
+
+class Stage(IntEnum):
+    STARTING = 0
+    LOADING = 1  # the runtime is up, and the notebook's names are being loaded
+    RUNNING = 2
+    SPAWNING = 3  # the job's process waits for its cores
+    RETURNED = 4  # the user's code is over; the device may still be working
+    DONE = 5
+    FAILED = 6
+
+
+def board_size(cores: int) -> int:
+    return (cores + 1) * _SLOT_WORDS * 8
+
+
+class Board:
+    def __init__(self, fd: int) -> None:
+        self._map = mmap.mmap(fd, os.fstat(fd).st_size)
+        with memoryview(self._map) as raw, raw.cast("q") as words:
+            self.slots = [words[start : start + _SLOT_WORDS] for start in range(0, len(words), _SLOT_WORDS)]
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.release()
+        self._map.close()
+
+
+def read_ledger(slot: memoryview, start: int, stop: int) -> list[int]:
+    return [slot[LEDGER + index % LEDGER_LENGTH] for index in range(start, stop)]

@@ -1,0 +1,75 @@
+"""The description of one attempt, as the kernel hands it to the launcher."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tpu_magic.units import counted
+from tpu_magic.wire.frames import Sources
+
+Mode = Literal["cores", "once", "spmd"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the cores are: `processes` processes of `threads` cores each."""
+
+    device: Literal["tpu", "cpu"]
+    processes: int
+    threads: int = 1
+    chip: str = ""
+
+    @property
+    def cores(self) -> int:
+        return self.processes * self.threads
+
+    @property
+    def virtual(self) -> bool:
+        return self.device == "cpu"
+
+    def __str__(self) -> str:
+        if not self.virtual:
+            return f"{counted(self.cores, 'core')} of a TPU {self.chip}"
+        shape = f" ({self.processes}x{self.threads})" if self.threads > 1 else ""
+        return f"{counted(self.cores, 'virtual core')}{shape} on the CPU"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A cell, or a script if it has `argv`."""
+
+    filename: str
+    source: str
+    argv: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class ResultRules:
+    """Which names come back: those in `names`, or if it is None, what the cell created."""
+
+    names: list[str] | None = None
+    inputs: frozenset[str] = frozenset()
+    limit: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Program
+    mode: Mode
+    layout: Layout
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    sources: Sources
+    results: ResultRules = ResultRules(names=[])
+    # Dotted names in libraries that the launcher imports once, for this and all later runs.
+    preload: list[str] = field(default_factory=list)
+    # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
+    ambient: bytes = b""
+    attempt: int = 1
+    seed: int | None = None
+    checkpoints: str = ""
+    compile_cache: str = ""
+    # On the clock of time.monotonic(), which all processes of a machine share.
+    deadline: float | None = None

@@ -1,0 +1,1 @@
+"""Code that runs in the launcher, the job and the cores. It imports no IPython."""

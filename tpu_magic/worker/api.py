@@ -1,0 +1,97 @@
+"""The `tpu` object. The kernel imports this too, so torch is imported only inside a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tpu_magic.units import parse_duration
+
+if TYPE_CHECKING:
+    from tpu_magic.worker.seat import Seat
+
+
+class _OutsideRun(RuntimeError, AttributeError):
+    """Also an AttributeError, so that tab completion and variable inspectors get past the properties."""
+
+
+def _seat(feature: str) -> Seat:
+    from tpu_magic.worker.seat import current, seats
+
+    if not seats():
+        raise _OutsideRun(f"tpu.{feature} works only inside a run. Put %%tpu_train at the top of the cell.")
+    return current()
+
+
+class Tpu:
+    """This core's view of the run. Using it is optional."""
+
+    def __repr__(self) -> str:
+        return "<tpu_magic.tpu>"
+
+    def __reduce__(self) -> str:
+        return "tpu"
+
+    @property
+    def device(self) -> Any:
+        """This core's torch.device."""
+        _seat("device")
+        from tpu_magic.xla import runtime
+
+        return runtime.device()
+
+    @property
+    def rank(self) -> int:
+        return _seat("rank").rank
+
+    @property
+    def world_size(self) -> int:
+        return _seat("world_size").world_size
+
+    @property
+    def is_master(self) -> bool:
+        return _seat("is_master").rank == 0
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more with each retry."""
+        return _seat("attempt").job.attempt
+
+    def replicate(self, model: Any) -> Any:
+        """Moves the model to this core's device and gives it core 0's weights. Call it on every core."""
+        seat = _seat("replicate")
+        from tpu_magic.xla import runtime
+
+        return runtime.replicate(model, seat.world_size)
+
+    def loader(self, dataset: Any, batch_size: int, shuffle: bool = False, **dataloader_options: Any) -> Any:
+        """This core's share of the data, prefetched to the device, in the same number of batches on all."""
+        seat = _seat("loader")
+        from tpu_magic.worker.loader import ShardedLoader
+
+        return ShardedLoader(seat, dataset, batch_size, shuffle, dataloader_options)
+
+    def log(self, /, **scalars: Any) -> None:
+        """Plots numbers or one-element tensors against the step, without waiting for the device."""
+        seat = _seat("log")
+        for name, value in scalars.items():
+            seat.scalars.log(name, value)
+
+    @contextlib.contextmanager
+    def patience(self, duration: str | float) -> Iterator[None]:
+        """The block may be silent for this long (90, '90s', '5m', '8h') without counting as a hang."""
+        from tpu_magic.wire import board as b
+
+        slot = _seat("patience").slot
+        outer = slot[b.PATIENCE_MS]
+        slot[b.PATIENCE_MS] = max(outer, int(parse_duration(duration) * 1000))
+        slot[b.TICKS] += 1
+        try:
+            yield
+        finally:
+            slot[b.TICKS] += 1
+            slot[b.PATIENCE_MS] = outer
+
+
+tpu = Tpu()

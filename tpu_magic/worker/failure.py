@@ -1,0 +1,90 @@
+"""Reports how a core ended, from inside it: xmp.spawn would hide it behind the cores that wait."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tpu_magic.errors import DiagnosedError
+from tpu_magic.wire import board as b
+from tpu_magic.wire.frames import is_library, is_ours, user_line
+from tpu_magic.worker.seat import Seat, current, seats, wait_for_ever
+
+_LONGEST_TRACEBACK = 50_000
+
+
+class TimeUp(BaseException):
+    """Ends the cell cleanly at a checkpoint. `except Exception` in the cell must not catch it."""
+
+
+@contextlib.contextmanager
+def reporting_failure(seat: Seat) -> Iterator[None]:
+    """A failure does not propagate: this core waits for the kernel to end the run."""
+    pid = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, TimeUp) or os.getpid() != pid:
+            raise
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            return
+        seat.emit("error", **_describe(seat, error))
+        seat.enter(b.Stage.FAILED)
+        wait_for_ever()
+
+
+def _describe(seat: Seat, error: BaseException) -> dict[str, Any]:
+    sources = seat.job.sources
+    summary = traceback.TracebackException.from_exception(error)
+    _hide_machinery(summary)
+    headline = "".join(summary.format_exception_only()).strip()
+    stack = [sources.frame(frame.filename, frame.lineno or 0, frame.name) for frame in summary.stack]
+    if "Original Traceback" in headline:  # a DataLoader worker's error arrives as text
+        stack += sources.printed_stack(headline)
+        headline = f"{headline.splitlines()[-1]} (in a DataLoader worker)"
+    text = sources.relabel("".join(summary.format()))
+    if len(text) > _LONGEST_TRACEBACK:
+        text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
+    return {
+        "headline": sources.relabel(headline)[:2000],
+        "traceback": text,
+        "site": user_line(stack),
+        "diagnosis": vars(error.diagnosis) if isinstance(error, DiagnosedError) else None,
+        "status": error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1,
+    }
+
+
+def _hide_machinery(summary: traceback.TracebackException) -> None:
+    pending = [summary]
+    while pending:
+        link = pending.pop()
+        frames = [frame for frame in link.stack if not is_ours(frame.filename)]
+        first = next((index for index, frame in enumerate(frames) if not is_library(frame.filename)), 0)
+        link.stack = traceback.StackSummary.from_list(frames[first:])
+        causes = (link.__cause__, link.__context__, *(getattr(link, "exceptions", None) or ()))
+        pending += [cause for cause in causes if cause]
+
+
+def note_sudden_ends() -> None:
+    """These calls end or stop a process with no exception and no dump, so they leave their line first."""
+
+    def noting(call: Callable[..., Any], hits_us: Callable[..., bool]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                if seats() and current().slot[b.PID] == os.getpid() and hits_us(*args):
+                    current().emit("last-words", site=current().caller())
+            return call(*args, **kwargs)
+
+        wrapper.__module__, wrapper.__name__ = call.__module__, call.__name__
+        return wrapper
+
+    def is_final(number: int) -> bool:
+        return number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+
+    os._exit = noting(os._exit, lambda *_: True)
+    os.kill = noting(os.kill, lambda pid, number: pid == os.getpid() and is_final(number))
+    signal.raise_signal = noting(signal.raise_signal, is_final)

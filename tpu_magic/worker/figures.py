@@ -1,0 +1,20 @@
+"""A Matplotlib backend whose `plt.show()` draws in the notebook."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from tpu_magic.worker.output import display
+from tpu_magic.worker.seat import seats
+
+FigureCanvas = FigureCanvasAgg
+
+
+def show(*_: Any, **__: Any) -> None:
+    from matplotlib import pyplot
+
+    if seats():  # a program that the cell starts inherits the backend, but has no notebook
+        display(*map(pyplot.figure, pyplot.get_fignums()))
+    pyplot.close("all")

@@ -1,0 +1,117 @@
+"""One attempt's process: a fork of the launcher that takes on the notebook's surroundings."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import socket
+import ssl
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tpu_magic.host.processes import adopt_orphans, descendants, kill_until_gone
+from tpu_magic.limits import Limits
+from tpu_magic.transfer.ambient import restore_random_states
+from tpu_magic.wire import board as b
+from tpu_magic.wire.channels import Channels
+from tpu_magic.wire.job import Job
+from tpu_magic.worker.agent import start_agent
+from tpu_magic.worker.bars import install_bars
+from tpu_magic.worker.core import live, move_in, run_program
+from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
+from tpu_magic.worker.program import LoadedProgram
+from tpu_magic.worker.seat import Attempt, Seat, current, seats
+from tpu_magic.worker.spawned import Trained
+from tpu_magic.xla import hooks, runtime, spawn
+
+
+def prepare() -> None:
+    """Once, in the launcher, so that libraries imported later see the watched calls."""
+    hooks.install()
+    spawn.install()
+    install_bars()
+    note_sudden_ends()
+    _count_transfers()
+
+
+def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher: int) -> None:
+    adopt_orphans()
+    body = Attempt(job, channels, b.Board(channels.board)).seat(job.layout.cores)
+    move_in([body])
+    start_agent(spawn.report_exits, functools.partial(_end_with, launcher))
+    atexit._clear()  # the launcher's hooks are not ours to run
+    with reporting_failure(body):
+        _become_the_notebook(job, environment)
+        runtime.configure(job)
+        if job.mode == "cores":
+            spawn.spawn_cores(body, run_program)
+            body.enter(b.Stage.DONE)
+        else:
+            _run_body(body)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def _run_body(body: Seat) -> None:
+    if body.job.mode == "spmd":
+        runtime.start_spmd(body)
+    body.enter(b.Stage.LOADING)
+    program = LoadedProgram(body)
+
+    def deliver() -> None:
+        body.state(Trained).apply()
+        program.deliver()
+
+    live(body, program.run, deliver)
+
+
+def _become_the_notebook(job: Job, environment: dict[str, str]) -> None:
+    # If RAM runs out faster than the guard can act, the system should take a core and not the kernel.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.environ.clear()
+    os.environ.update(environment)
+    if "inline" in os.environ.get("MPLBACKEND", ""):
+        os.environ["MPLBACKEND"] = "module://tpu_magic.worker.figures"
+        if matplotlib := sys.modules.get("matplotlib"):
+            matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
+    os.chdir(job.directory)
+    sys.path[:] = job.path
+    sys.argv[:] = job.program.argv or [""]
+    importlib.invalidate_caches()
+    job.sources.register()
+    if job.ambient:
+        ambient = pickle.loads(job.ambient)
+        ambient.apply_to_process()
+        restore_random_states(ambient.random_states)
+
+
+def _end_with(launcher: int) -> None:
+    if os.getppid() != launcher:
+        kill_until_gone(lambda: descendants(os.getpid()), Limits.release)
+        os._exit(1)
+
+
+def _count_transfers() -> None:
+    """A slow download uses no CPU and may touch no file, yet it is no hang."""
+
+    def counting(call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def wrapper(connection: socket.socket, *args: Any, **kwargs: Any) -> Any:
+            result = call(connection, *args, **kwargs)
+            if seats():
+                current().slot[b.TRANSFERS] += 1
+            return result
+
+        return wrapper
+
+    for owner, names in ((socket.socket, "recv recv_into send sendall"), (ssl.SSLSocket, "read send")):
+        for name in names.split():
+            setattr(owner, name, counting(getattr(owner, name)))

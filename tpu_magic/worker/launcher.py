@@ -1,0 +1,139 @@
+"""The warm interpreter: it imports the libraries once, forks a job for each attempt, and cleans up."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import socket
+import traceback
+from collections.abc import Iterable
+
+from tpu_magic.host.processes import adopt_orphans, descendants, dying_with, kill_until_gone
+from tpu_magic.limits import Limits
+from tpu_magic.wire.channels import DUMP_SIGNAL, Channels
+from tpu_magic.wire.job import Job
+from tpu_magic.wire.link import Link
+from tpu_magic.worker.output import install_streams
+
+_PARENT_POLL = 0.1
+
+
+def main(fd: int, kernel: int) -> None:
+    os.set_inheritable(fd, False)
+    launcher = _Launcher(Link(socket.socket(fileno=fd)), kernel)
+    try:
+        launcher.serve()
+    except (EOFError, BrokenPipeError):
+        pass  # the kernel is gone, or has no more use for us
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _end_descendants()
+        os._exit(1)  # torch_xla's exit hooks can block
+
+
+class _Launcher:
+    def __init__(self, link: Link, kernel: int) -> None:
+        self._link, self._kernel = link, kernel
+        self._inherited = dict(os.environ)
+        self._tried: set[str] = set()
+        self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def serve(self) -> None:
+        adopt_orphans()
+        faulthandler.enable()
+        faulthandler.register(DUMP_SIGNAL)
+        install_streams()
+        with dying_with(self._kernel):
+            from tpu_magic.worker.job import prepare
+
+            prepare()
+        gc.freeze()  # or each fork's first collection would copy every page of the heap
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        self._link.send(("ready", self._written()))
+        while True:
+            if self._wait():
+                job, fds = self._link.receive()
+                self._run(job, Channels.from_descriptors(fds))
+
+    def _written(self) -> dict[str, str]:
+        """What the imports did to the environment."""
+        return {name: value for name, value in os.environ.items() if self._inherited.get(name) != value}
+
+    def _wait(self) -> bool:
+        # A fork of the kernel may hold the socket open, so its end is not enough of a sign.
+        if os.getppid() != self._kernel:
+            raise EOFError
+        readable = self._link.wait(_PARENT_POLL, self._child_ended)
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._child_ended, 4096)
+        return readable
+
+    def _preload(self, entries: Iterable[str]) -> None:
+        if fresh := [entry for entry in entries if entry not in self._tried]:
+            self._tried.update(fresh)
+            with dying_with(self._kernel):
+                for entry in fresh:
+                    with contextlib.suppress(Exception):  # the cell's own import will report it
+                        _resolve(entry)
+            gc.freeze()
+
+    def _run(self, job: Job, channels: Channels) -> None:
+        from tpu_magic.worker.job import run_job
+
+        self._preload(job.preload)
+        written = self._written()
+        # Where the notebook has changed a variable since we started, its value wins.
+        kept = {k: v for k, v in written.items() if job.environment.get(k) == self._inherited.get(k)}
+        launcher, pid = os.getpid(), os.fork()
+        if pid == 0:
+            try:
+                self._leave()
+                run_job(job, channels, {**job.environment, **kept}, launcher)
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        channels.close()
+        self._link.send(("started", (pid, written)))
+        while (code := _reap().get(pid)) is None:
+            if self._wait():
+                raise EOFError  # the kernel says nothing during a job, so it has closed the socket
+        _end_descendants()
+        self._link.send(("ended", code))
+
+    def _leave(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(self._child_ended)
+        os.close(self._wake)
+        self._link.close()
+
+
+def _resolve(dotted: str) -> None:
+    """Imports as far as the name goes: lazy packages do their real work on attribute access."""
+    first, *rest = dotted.split(".")
+    found = importlib.import_module(first)
+    for part in rest:
+        if not isinstance(found, type(os)):
+            return
+        found = getattr(found, part, None) or importlib.import_module(f"{found.__name__}.{part}")
+
+
+def _reap() -> dict[int, int]:
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes
+
+
+def _end_descendants() -> None:
+    kill_until_gone(lambda: descendants(os.getpid()), Limits.release)
+    _reap()

@@ -1,0 +1,97 @@
+"""`tpu.loader`: one core's share of a dataset, in an order that a checkpoint can restore."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from tpu_magic.wire import board as b
+from tpu_magic.worker.seat import Seat
+from tpu_magic.xla import runtime
+
+
+@dataclass
+class Position:
+    # The pass that is under way or comes next, and the batches of it that were handed out.
+    epoch: int = 0
+    batches: int = 0
+    # Set by a resume: the next pass continues after `batches`.
+    resumed: bool = False
+    # Also by a resume: the cell counts steps, so it does not expect the empty rest of a finished pass.
+    skip_empty_rest: bool = False
+
+
+class Positions(dict[str, Position]):
+    """A loader that is built anew for each epoch, or after the resume, finds its position here."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._sites: dict[str, list[Any]] = {}
+
+    def find(self, shape: str) -> Position:
+        # By order of appearance and not by line number, which an edit of the cell would change.
+        sites, site = self._sites.setdefault(shape, []), self._seat.caller()
+        if site not in sites:
+            sites.append(site)
+        return self.setdefault(f"{shape}#{sites.index(site)}", Position())
+
+
+class _Share(DistributedSampler):
+    skipped = 0
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(super().__iter__())[self.skipped :])
+
+
+class ShardedLoader:
+    def __init__(self, seat: Seat, dataset: Any, batch_size: int, shuffle: bool, options: dict[str, Any]) -> None:
+        if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
+            raise TypeError(
+                f"tpu.loader needs a dataset with a length and indexing, not a {type(dataset).__name__}: only "
+                "then can all cores get the same number of batches. Wrap a DataLoader of your own in "
+                "torch_xla.distributed.parallel_loader.MpDeviceLoader."
+            )
+        if taken := {"sampler", "batch_sampler"} & options.keys():
+            raise TypeError(f"tpu.loader chooses each core's samples itself; leave out `{taken.pop()}`.")
+        self.dataset, self.batch_size = dataset, batch_size
+        self._seat = seat
+        own = options.pop("generator", None)
+        self._seed = (own.initial_seed() if own else seat.job.seed or 0) % 2**32
+        drop_last = options.get("drop_last", False)
+        self._share = _Share(dataset, seat.world_size, seat.rank, shuffle, self._seed, drop_last)
+        # Its own generator: the prefetching thread would draw from the global one at a random moment.
+        self._generator = torch.Generator()
+        self._host = DataLoader(dataset, batch_size, sampler=self._share, generator=self._generator, **options)
+        self._on_device = runtime.prefetching(self._host)
+        self._position = seat.state(Positions).find(f"{len(dataset)}/{batch_size}/{shuffle}")
+
+    def __len__(self) -> int:
+        return len(self._host)
+
+    def __iter__(self) -> Iterator[Any]:
+        position = self._position
+        if position.resumed:
+            position.resumed = False
+            rest_is_empty = position.batches >= len(self)
+            yield from self._pass()
+            if not (rest_is_empty and position.skip_empty_rest):
+                return
+        if position.batches:  # the last pass was left early
+            position.epoch, position.batches = position.epoch + 1, 0
+        yield from self._pass()
+
+    def _pass(self) -> Iterator[Any]:
+        position = self._position
+        self._share.set_epoch(position.epoch)
+        self._share.skipped = position.batches * self.batch_size
+        self._generator.manual_seed(hash((self._seed, position.epoch, self._seat.rank)) % 2**32)
+        batches = iter(self._on_device)
+        self._seat.slot[b.BATCH] = position.batches
+        for batch in batches:
+            position.batches += 1
+            yield batch
+        position.epoch, position.batches = position.epoch + 1, 0

@@ -1,0 +1,97 @@
+"""Collects values to plot, without adding a graph execution or making the training thread wait.
+
+A tensor is only held until the step's own sync computes it; another thread then fetches it. Every core
+holds the loss at every step, since a graph with one output more or less would be compiled anew.
+"""
+
+from __future__ import annotations
+
+import numbers
+import threading
+from collections import deque
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tpu_magic.wire import board as b
+
+if TYPE_CHECKING:
+    from tpu_magic.worker.seat import Seat
+
+_MOST_LOSSES = 4
+# Bounds the memory that is held while the device is stuck.
+_BACKLOG = 20_000
+
+
+class _Point(NamedTuple):
+    name: str
+    step: int
+    value: Any
+    logged: bool
+
+
+class Scalars:
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._waiting: dict[Hashable, _Point] = {}
+        self._computed: deque[tuple[_Point, int]] = deque(maxlen=_BACKLOG)
+        self._loss_names: dict[Hashable, str] = {}
+        self._changed_in_place: set[str] = set()
+        self._fetching = threading.Lock()
+
+    def hold_loss(self, site: Hashable, loss: Any) -> None:
+        """Each place that calls backward() gets a curve, as a GAN needs."""
+        name = self._loss_names.get(site)
+        if name is None:
+            count = len(self._loss_names)
+            if count == _MOST_LOSSES:
+                return
+            name = self._loss_names[site] = f"loss {count + 1}" if count else "loss"
+        self._waiting[site] = _Point(name, self._seat.slot[b.STEPS] + 1, loss, False)
+
+    def log(self, name: str, value: Any) -> None:
+        if not isinstance(value, numbers.Real) and not _has_one_element(value):
+            shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
+            raise TypeError(
+                f"tpu.log({name}=...) takes a number or a tensor with one element, not a "
+                f"{type(value).__name__}{shape}. Reduce it first, for example with .mean()."
+            )
+        step = self._seat.slot[b.STEPS]
+        self._seat.slot[b.TICKS] += 1
+        if getattr(value, "is_xla", False):
+            held = value.detach().clone() if name in self._changed_in_place else value
+            self._waiting[name] = _Point(name, step, held, True)
+        else:
+            number = value.item() if hasattr(value, "item") else value
+            self._computed.append((_Point(name, step, float(number), True), 0))
+
+    def release(self) -> None:
+        """Everything that is held has been sent to the device."""
+        if self._waiting:
+            points, self._waiting = self._waiting, {}
+            for point in points.values():
+                if point.logged or self._seat.rank == 0:
+                    self._computed.append((point, _version(point.value)))
+
+    def publish(self) -> None:
+        """Waits for the device, so it is not for the training thread until the cell is over."""
+        from tpu_magic.xla.runtime import fetch_computed
+
+        with self._fetching:
+            batch = [self._computed.popleft() for _ in range(len(self._computed))]
+            self._changed_in_place.update(p.name for p, version in batch if _version(p.value) != version)
+            points = [point for point, version in batch if _version(point.value) == version]
+            values = fetch_computed([point.value for point in points])
+            rows = [(p.name, p.step, v, p.logged) for p, v in zip(points, values, strict=True) if v is not None]
+            if rows:
+                self._seat.emit("scalars", points=rows)
+
+
+def _has_one_element(value: Any) -> bool:
+    return hasattr(value, "item") and all(length == 1 for length in getattr(value, "shape", (0,)))
+
+
+def _version(value: Any) -> int:
+    try:
+        return int(value._version)
+    except (AttributeError, RuntimeError):  # a plain number, or a tensor from inference mode
+        return 0

@@ -1,0 +1,210 @@
+"""Counts steps, syncs, collectives and batches with no change to the user's code.
+
+These run at every step: they make no system call and never touch the device.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import dataloader
+from torch_xla.distributed import parallel_loader
+
+from tpu_magic.wire import board as b
+from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.xla.runtime import native
+
+# By name: the positions and keywords of the tensor and of `groups`. All other collectives call these.
+_COLLECTIVES = {
+    "all_reduce": ((1, "inputs"), 3),
+    "all_gather": ((0, "value"), 2),
+    "reduce_scatter": ((1, "input"), 5),
+    "all_to_all": ((0, "value"), 4),
+    "collective_permute": (None, None),
+    "xla_rendezvous": (None, None),
+}
+# What each of them really does. Virtual cores put their own versions here.
+implementations: dict[str, Callable[..., Any]] = {}
+
+
+def install() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_count_step))
+    native._xla_step_marker = _watch_marker(native._xla_step_marker)
+    torch.Tensor.backward = _watch_backward(torch.Tensor.backward)
+    for name in _COLLECTIVES:
+        implementations[name] = getattr(xm, name)
+        setattr(xm, name, _watch_collective(name))
+    _watch_host_loader(dataloader._BaseDataLoaderIter)
+    _watch_device_loader(parallel_loader.ParallelLoader)
+
+
+def _count_step(optimizer: Any, *_: Any) -> None:
+    if not seats():
+        return
+    # An optimizer that wraps another, as ZeRO and Lookahead do, makes one update and not two.
+    if not any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()):
+        seat = current()
+        seat.slot[b.STEPS] += 1
+        if native._get_use_eager_mode():
+            seat.scalars.release()
+
+
+def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
+    def step_marker(*args: Any, **kwargs: Any) -> None:
+        seat = current()
+        slot = seat.slot
+        outer = slot[b.WAIT]
+        slot[b.WAIT] = outer or b.IN_SYNC
+        try:
+            marker(*args, **kwargs)
+        finally:
+            slot[b.WAIT] = outer
+            slot[b.TICKS] += 1
+        seat.scalars.release()
+
+    return step_marker
+
+
+def _watch_backward(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def backward(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not torch.compiler.is_compiling() and self.is_xla and self.numel() == 1:
+            caller = sys._getframe(1)
+            # A retained graph would keep its activations alive, and they would become outputs.
+            retained = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+            site = (caller.f_code.co_filename, caller.f_lasti)
+            current().scalars.hold_loss(site, self.detach() if retained else self)
+
+    return backward
+
+
+def _watch_collective(name: str) -> Callable[..., Any]:
+    tensor_at, groups_at = _COLLECTIVES[name]
+    kind = name.removeprefix("xla_")
+
+    @functools.wraps(implementations[name])
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return implementations[name](*args, **kwargs)
+        seat = current()
+        slot = seat.slot
+        outer = slot[b.WAIT]
+        if outer == b.IN_COLLECTIVE or seat.world_size == 1:
+            return implementations[name](*args, **kwargs)
+        groups = _argument(args, kwargs, groups_at, "groups") if groups_at else None
+        # Only calls that every core must make can be compared between cores.
+        if name != "collective_permute" and (not groups or sum(map(len, groups)) == seat.world_size):
+            seat.record_collective(kind, _outline(_argument(args, kwargs, *tensor_at)) if tensor_at else ())
+        slot[b.WAIT] = b.IN_COLLECTIVE
+        try:
+            return implementations[name](*args, **kwargs)
+        finally:
+            slot[b.WAIT] = outer
+            slot[b.TICKS] += 1
+
+    return collective
+
+
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyword: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(keyword)
+
+
+def _outline(value: Any) -> tuple[Any, ...]:
+    """Of a list only the ends: the shapes of all gradients would cost more than the rest of the hooks."""
+    if isinstance(value, torch.Tensor):
+        return "of", value.dtype, value.shape
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        return "of", len(value), "tensors, from", value[0].shape, "to", getattr(value[-1], "shape", "")
+    return ()
+
+
+def _fetch_batch(seat: Seat, fetch: Callable[..., Any], *args: Any) -> Any:
+    slot = seat.slot
+    outer, start = slot[b.WAIT], time.monotonic_ns()
+    slot[b.WAIT] = b.FOR_DATA
+    try:
+        return fetch(*args)
+    finally:
+        slot[b.WAIT] = outer
+        slot[b.TICKS] += 1
+        if outer != b.FOR_DATA:
+            slot[b.DATA_NS] += time.monotonic_ns() - start
+
+
+def _on_core_thread(seat: Seat) -> bool:
+    return threading.get_ident() == seat.slot[b.THREAD_IDENT] and not torch.utils.data.get_worker_info()
+
+
+def _begin_pass(seat: Seat, loader: Any) -> None:
+    seat.slot[b.BATCH] = 0
+    try:
+        seat.slot[b.BATCHES] = len(loader)
+    except Exception:  # an iterable of unknown length
+        seat.slot[b.BATCHES] = 0
+
+
+def _watch_host_loader(iterator: Any) -> None:
+    fetch = iterator.__next__
+
+    def __next__(self: Any) -> Any:
+        seat = current()
+        seat.slot[b.LOADER_WORKERS] = self._num_workers
+        if not _on_core_thread(seat):
+            seat.slot[b.TICKS] += 1
+            return fetch(self)
+        if self._num_yielded == 0:
+            _begin_pass(seat, self)
+        batch = _fetch_batch(seat, fetch, self)
+        seat.slot[b.BATCH] = self._num_yielded
+        return batch
+
+    iterator.__next__ = __next__
+
+
+class _CatchingLoader:
+    """torch_xla's prefetching thread only prints an exception, and the epoch then ends early."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.error: BaseException | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._loader
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.error = error
+
+
+def _watch_device_loader(loader: Any) -> None:
+    start, fetch = loader.__init__, loader.next_item
+
+    @functools.wraps(start)
+    def __init__(self: Any, cpu_loader: Any, *args: Any, **kwargs: Any) -> None:
+        _begin_pass(current(), cpu_loader)
+        self._catching = _CatchingLoader(cpu_loader)
+        start(self, self._catching, *args, **kwargs)
+
+    def next_item(self: Any, device: Any) -> Any:
+        seat = current()
+        batch = _fetch_batch(seat, fetch, self, device)
+        if batch is not None:
+            seat.slot[b.BATCH] += 1
+        elif self._catching.error:
+            raise self._catching.error
+        return batch
+
+    loader.__init__, loader.next_item = __init__, next_item
