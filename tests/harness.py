@@ -14,7 +14,7 @@ import psutil
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
-DEADLINE = 240
+DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
 TAG = "HARNESS_TAG"
 IMPORTS = """
 import os, sys, time, signal, threading

@@ -1,0 +1,146 @@
+"""A real JupyterLab on loopback, in a real browser. SCREENSHOTS=DIR keeps pictures of the dashboard."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+
+import nbformat
+import pytest
+from harness import DEADLINE, TAG, clean_environment, tagged, until
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=DEADLINE * 1000)
+
+SETUP = """%load_ext tpu_magic
+%tpu_setup --device cpu
+import os, torch, torch.nn.functional as F
+inputs = torch.randn(40_000, 16)
+data = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
+precious = "intact"
+"""
+TRAIN = """%%tpu_train
+import torch_xla.core.xla_model as xm
+model = tpu.replicate(torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+loader = tpu.loader(data, batch_size=16, shuffle=True)
+for step, (x, y) in enumerate(batch for epoch in range(1000) for batch in loader):
+    if (tpu.attempt == 1 and tpu.rank == 3 and os.path.exists("hang")) or (tpu.attempt == 2 and step == 40):
+        break
+    optimizer.zero_grad()
+    F.mse_loss(model(x), y).backward()
+    xm.optimizer_step(optimizer)
+    tpu.log(lr=0.01 * 0.99**step)
+"""
+CELLS = [SETUP, TRAIN, "order = ['first']", "print('Afterwards:', precious, order + ['second'])"]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in CELLS])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(notebook, tmp_path / "train.ipynb")
+    tag, private = uuid.uuid4().hex, tmp_path / "jupyter"
+    folders = {f"JUPYTER_{name}_DIR": str(private / name) for name in ("CONFIG", "DATA", "RUNTIME")}
+    flags = [
+        "--no-browser",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+        *["--allow-root"] * (os.geteuid() == 0),
+    ]
+    command = [sys.executable, "-m", "jupyterlab", *flags]
+    server = subprocess.Popen(command, cwd=tmp_path, env=clean_environment(**{TAG: tag}, **folders))
+    try:
+        info = until(lambda: [text for file in private.glob("RUNTIME/jpserver-*.json") if (text := file.read_text())])
+        address = json.loads(info[0])
+        yield f"{address['url']}lab/tree/train.ipynb?token={address['token']}"
+    finally:
+        server.terminate()
+        server.wait(DEADLINE)
+    until(lambda: not tagged(tag), "the server's processes to end")
+
+
+@pytest.fixture
+def page(lab):
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("install Chromium, or point CHROMIUM at it")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(
+            executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )
+        page = browser.new_page(viewport={"width": 1300, "height": 1700})
+        page.set_default_timeout(DEADLINE * 1000)
+        page.goto(lab)
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
+        yield page
+        browser.close()
+
+
+def command(page, name, arguments=None):
+    page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments or {}])
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea").screenshot(path=f"{folder}/{name}.png")
+
+
+def steps(page):
+    """Of each row. In one call, since every redraw replaces the elements."""
+    texts = page.evaluate(
+        "[...document.querySelectorAll('.jp-Cell:nth-child(2) td:nth-child(3)')].map(e => e.innerText)"
+    )
+    return [int(text.replace(",", "")) for text in texts]
+
+
+def run_all_and_see_rows_advance(page, directory):
+    (directory / "hang").unlink(missing_ok=True)
+    command(page, "notebook:run-all-cells")
+    expect(page.get_by_role("button", name="Stop", exact=True)).to_be_visible()
+    first = until(lambda: len(now := steps(page)) == 8 and min(now) > 0 and now)
+    until(lambda: min(steps(page), default=0) > max(first) + (120 if os.environ.get("SCREENSHOTS") else 0))
+
+
+def provoke_hang(page, directory):
+    (directory / "hang").touch()
+    expect(
+        page.get_by_text(re.compile(r"core 3 finished after \d+ steps?; cores 0-2, 4-7 wait for it"))
+    ).to_be_visible()
+
+
+def test_watch_hang_and_recover(page, tmp_path):
+    run_all_and_see_rows_advance(page, tmp_path)
+    screenshot(page, "dashboard")
+    provoke_hang(page, tmp_path)
+    screenshot(page, "hang")
+    page.get_by_role("button", name="Reset and retry").click()
+    expect(page.get_by_text("Afterwards: intact ['first', 'second']")).to_be_visible()
+    assert steps(page) == [40] * 8
+    screenshot(page, "summary")
+
+    command(page, "docmanager:save")
+    saved = until(lambda: "Afterwards: intact" in (text := (tmp_path / "train.ipynb").read_text()) and text)
+    assert "Succeeded" in saved and "widget-view" not in saved
+
+    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    run_all_and_see_rows_advance(page, tmp_path)
+    screenshot(page, "dashboard-dark")
+    provoke_hang(page, tmp_path)
+    screenshot(page, "hang-dark")
+    page.get_by_role("button", name="Reset", exact=True).click()
+    expect(page.get_by_text("the runtime is proven")).to_be_visible()
+    expect(page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
+    expect(page.get_by_text("Afterwards: intact")).to_have_count(0)
+    screenshot(page, "reset-dark")

@@ -1,0 +1,162 @@
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import clean_environment, tagged, until
+
+WAIT = "\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
+
+
+def release(kernel, cell):
+    (kernel.directory / "go").touch()
+    assert kernel.finish(cell).status == "ok", cell.text
+
+
+@pytest.mark.parametrize("layout", ["1", "2"])
+def test_the_curves_are_right_and_cost_no_graph(kernel, layout):
+    loop = f"""%%tpu_train --cores {layout}
+import torch_xla.debug.metrics as metrics
+weight = nn.Parameter(torch.ones(1).to(tpu.device))
+optimizer, backward = torch.optim.SGD([weight], 0.25), {{backward}}
+for step in range(12):
+    optimizer.zero_grad()
+    loss = (weight * weight).sum()
+    backward(loss)
+    xm.optimizer_step(optimizer)
+    {{log}}
+    torch_xla.sync()
+    time.sleep(0.05)
+torch_xla.sync(wait=True)
+counts = [metrics.counter_value(name) for name in ("UncachedCompile", "CachedCompile", "aten::_local_scalar_dense")]
+"""
+    kernel.run(loop.format(backward="torch.autograd.backward", log="pass"))
+    unwatched = kernel.value("counts")
+    assert kernel.last("run.metrics") == {}
+    kernel.run(loop.format(backward="torch.Tensor.backward", log="if step % 4 == 3: tpu.log(again=loss, lr=step)"))
+    assert kernel.value("counts") == unwatched
+    assert kernel.last("run.metrics") == {
+        "loss": [(step + 1, 0.25**step) for step in range(12)],
+        "again": [(step + 1, 0.25**step) for step in (3, 7, 11)],
+        "lr": [(step + 1, step) for step in (3, 7, 11)],
+    }
+
+
+def test_markup_stays_text_and_non_finite_values_draw(kernel):
+    cell, _ = kernel.fail("""%%tpu_train
+for value in (1, float("nan"), float("inf"), -1e308, 1e308, float("nan")):
+    tpu.log(**{"<img src=x>": value})
+tpu.log(last=1)
+print("\\r<script>", end="")
+time.sleep(1)
+raise ValueError("<script>alert(1)</script>")
+""")
+    assert not any("<img" in html or "<script" in html for html in [*kernel.drawn, cell.html])
+    assert "&lt;img src=x&gt;" in cell.html and "&lt;script&gt;alert(1)" in cell.html
+    numbers = re.findall(r"[ML]([^ML ]+) ([^MLVh]+)", "".join(re.findall(r'<path d="([^"]*)"', cell.html)))
+    assert len(numbers) == 7 and all(math.isfinite(float(number)) for pair in numbers for number in pair)
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_tqdm_shows_on_the_dashboard_and_floods_nothing(kernel, module):
+    kernel.run(f"from {module} import tqdm")
+    cell = kernel.start("""%%tpu_train
+for batch in tqdm(DataLoader(range(50), num_workers=2), desc="<b>epoch"):
+    time.sleep(0.02)
+    while batch == 45 and not os.path.exists("go"):
+        time.sleep(0.02)
+""")
+    kernel.until(lambda: re.search(r"&lt;b&gt;epoch.*[1-4]\d/50", kernel.dashboard), during=cell)
+    kernel.until(lambda: kernel.dashboard.count("batch 46/50") == 2, during=cell)
+    kernel.until(lambda: kernel.dashboard.count("with 2 workers") == 2, during=cell)
+    release(kernel, cell)
+    assert re.fullmatch(r"\[core 0\] <b>epoch: 100%.* 50/50 .*\n", cell.stderr) and cell.stdout == ""
+
+
+def test_phases_and_cores_that_share_a_process(kernel):
+    cell = kernel.start("""%%tpu_train --cores 2x2
+def wait(*_):
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+if tpu.rank == 1:
+    list(DataLoader([0], collate_fn=wait))
+if tpu.rank == 2:
+    torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1).step()
+    wait()
+if tpu.rank:
+    xm.all_reduce("sum", torch.ones(1).to(tpu.device), groups=[[1, 2, 3]])
+""")
+    phases = ["done", "waiting for data", "training", "waiting at a collective"]
+    kernel.until(lambda: re.findall(r"&#9679;</span> ([^<]+)", kernel.dashboard) == phases, during=cell)
+    kernel.until(lambda: re.findall(r"shared with core (\d)", kernel.dashboard) == ["0", "2"], during=cell)
+    release(kernel, cell)
+
+
+def test_a_batch_run_gets_plain_lines_and_a_static_summary(kernel):
+    cell = kernel.start("%%tpu_train" + WAIT, attended=False)
+    kernel.until(lambda: re.search(r"\[.* s\] cores 0-1 running \| 0 steps \| RAM", cell.stdout), during=cell)
+    assert kernel.widgets == {}
+    release(kernel, cell)
+    assert "Succeeded" in cell.html and "succeeded" in cell.summary
+
+
+def test_terminal_ipython(tmp_path):
+    (tmp_path / "cell.ipy").write_text(
+        "%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2\n"
+        "get_ipython().run_cell_magic('tpu_train', '', 'print(\"hello\"); x = 5')\nprint('x is', x)"
+    )
+    environment = clean_environment(HARNESS_TAG=str(tmp_path))
+    command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "cell.ipy"]
+    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert all(part in output for part in ("[cores 0-1] hello", "succeeded", "x is 5")), output
+    until(lambda: not tagged(str(tmp_path)), "the launcher to end")
+
+
+def test_a_fault_in_drawing_does_not_stop_the_training(kernel):
+    kernel.run("from tpu_magic.views import dashboard\nlive, dashboard.live = dashboard.live, None")
+    cell = kernel.attempt("%%tpu_train\ntime.sleep(0.5)\nresult = 1")
+    kernel.run("dashboard.live = live")
+    assert kernel.value("result") == 1 and "had a fault while drawing" in cell.summary
+
+
+def test_the_ram_limit_warns_and_then_stops_naming_the_workers(kernel):
+    _, found = kernel.fail("""%%tpu_train --ram-limit 2GiB
+hoard = []
+def load(_):
+    if len(hoard) < 50:
+        hoard.append(np.ones(2**21))
+    time.sleep(0.2)
+for _ in DataLoader(range(10**6), num_workers=3, collate_fn=load):
+    pass
+""")
+    assert found.code == "host-oom" and "2 × 3 loader workers" in found.message
+    assert re.match(r"num_workers=[012] would fit", found.fix) and "ram-pressure" in kernel.warnings()
+
+
+def test_a_kill_by_the_system_is_recognised_and_the_next_is_forestalled(kernel):
+    # A real one cannot be provoked safely, so the system's count of them comes from a made-up tree.
+    (kernel.directory / "proc").mkdir()
+    (kernel.directory / "proc/meminfo").write_text("MemTotal: 9000000 kB\nMemFree: 8000000 kB\n")
+    (kernel.directory / "proc/vmstat").write_text("oom_kill 0\n")
+    kernel.run("""
+import pathlib
+from tpu_magic.host.memory import MemoryGauge
+real, MemoryGauge.__init__.__defaults__ = MemoryGauge.__init__.__defaults__, (pathlib.Path.cwd(),)
+""")
+    cell = kernel.attempt("""%%tpu_train
+if tpu.rank == 1:
+    pathlib.Path("proc/vmstat").write_text("oom_kill 1")
+    os.kill(os.getpid(), signal.SIGKILL)
+""")
+    killed = kernel.diagnosis()
+    cell = kernel.start("%%tpu_train" + WAIT)
+    kernel.until(lambda: "of 8.6 GiB" in kernel.dashboard, during=cell)
+    for free, expected in ((900000, lambda: "ram-pressure" in kernel.dashboard), (1000, lambda: cell.reply)):
+        (kernel.directory / "new").write_text(f"MemTotal: 9000000 kB\nMemFree: {free} kB\n")
+        (kernel.directory / "new").rename(kernel.directory / "proc/meminfo")
+        kernel.until(expected, during=cell)
+    kernel.finish(cell)
+    kernel.run("MemoryGauge.__init__.__defaults__ = real")
+    assert (killed.code, killed.cores) == ("host-oom", [1]) and "The system ran out of RAM" in killed.message
+    assert "stopped to save the kernel" in kernel.diagnosis().message

@@ -1,0 +1,119 @@
+"""Each fault on real processes. The watchdog's minutes are shortened to seconds."""
+
+import pytest
+
+LOOP = """
+model = tpu.replicate(nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range({steps}):
+    {fault}
+    model(torch.ones(2).to(tpu.device)).sum().backward()
+    xm.optimizer_step(optimizer)
+    torch_xla.sync()
+"""
+
+
+def hang(kernel, layout, fault="pass", steps="5", **limits):
+    kernel.set_limits(**{"mismatch": 1, "idle": 3, "gap_factor": 0, **limits})
+    cell, found = kernel.fail(f"%%tpu_train --cores {layout} --on-hang stop" + LOOP.format(steps=steps, fault=fault))
+    assert kernel.last("run.status") == "hung"
+    return cell, found
+
+
+@pytest.mark.parametrize("layout", ["4", "2x2"])
+def test_uneven_batch_counts(kernel, layout):
+    cell, found = hang(kernel, layout, steps="3 if tpu.rank == 2 else 5", idle=999)
+    assert (found.code, found.cores) == ("collective-mismatch", [2])
+    assert found.message.startswith("core 2 finished after 3 steps; cores 0-1, 3 wait for it.\n")
+    assert found.message.endswith("line 7:  xm.optimizer_step(optimizer)") and "same number of batches" in found.fix
+    assert cell.traceback.count("Stack of") == 1 and "Stack of cores 0-1, 3:" in cell.traceback
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault", "culprit", "said"),
+    [
+        ("4", "if tpu.is_master and step == 2: xm.mesh_reduce('loss', 1, sum)", 0, "core 0 called rendezvous"),
+        ("2", "if tpu.is_master and step == 2: xm.mesh_reduce('loss', 1, sum)", 0, "core 0 called rendezvous"),
+        ("2x2", "(xm.all_gather if tpu.rank == 3 else lambda t: xm.all_reduce('sum', t))(model.bias)", 3, "all_gather"),
+        ("4", "xm.all_reduce('sum', torch.ones(7 if tpu.rank == 1 else 2).to(tpu.device))", 1, "float32 [7]"),
+        ("4", "xm.all_reduce('sum', [torch.ones(n).to(tpu.device) for n in (1, 2 + (tpu.rank == 1), 1)])", 1, "[3]"),
+    ],
+    ids=["master only", "master only of two", "kind", "shape", "shape within a list"],
+)
+def test_collectives_that_do_not_fit(kernel, layout, fault, culprit, said):
+    _, found = hang(kernel, layout, fault, idle=999)
+    assert (found.code, found.cores) == ("collective-mismatch", [culprit])
+    assert said in found.message and f"line 5:  {fault}" in found.message
+
+
+@pytest.mark.parametrize("layout", ["4", "2x2"])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("time.sleep(999)", "asleep"),
+        ("all(True for _ in iter(int, 1))", "busy"),
+        ("__import__('ctypes').PyDLL(None).sleep(999)", "holds the GIL"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "stopped by a signal"),
+    ],
+    ids=["asleep", "spinning", "GIL", "stopped"],
+)
+def test_a_core_that_stalls(kernel, layout, fault, said):
+    _, found = hang(kernel, layout, f"if (tpu.rank, step) == (3, 2): {fault}", busy=5)
+    # A signal stops a whole process.
+    culprits = [2, 3] if (layout, said) == ("2x2", "stopped by a signal") else [3]
+    assert (found.code, found.cores) == ("stall", culprits)
+    assert said in found.message and f"line 5:  if (tpu.rank, step) == (3, 2): {fault}" in found.message
+
+
+@pytest.mark.parametrize(
+    "loader", ["DataLoader(Data(), num_workers=2)", "tpu.loader(Data(), 1, num_workers=1)", "tpu.loader(Data(), 1)"]
+)
+def test_a_blocked_loader(kernel, loader):
+    kernel.set_limits(idle=3)
+    _, found = kernel.fail(f"""%%tpu_train --on-hang stop
+class Data(Dataset):
+    def __len__(self): return 40
+    def __getitem__(self, index):
+        if rank == 1 and index > 20:
+            threading.Event().wait()
+        return index
+rank = tpu.rank
+for batch in {loader}:
+    xm.rendezvous("step")
+""")
+    assert (found.code, found.cores) == ("loader-stall", [1])
+    assert "line 6:  threading.Event().wait()" in found.message and "line 9:  for batch in" in found.message
+
+
+def test_a_start_that_never_completes(kernel):
+    (kernel.directory / "slow_start.py").write_text(
+        "import os, time\nif os.environ.get('PJRT_LOCAL_PROCESS_RANK') == '1':\n    time.sleep(999)\n"
+    )
+    kernel.run("import slow_start")
+    kernel.run("%%tpu_train\npass")
+    kernel.set_limits(startup=4)
+    _, found = kernel.fail("%%tpu_train --on-hang stop\nprint(slow_start)")
+    assert (found.code, found.cores) == ("startup-timeout", [1])
+    assert "slow_start.py, line 3:  time.sleep(999)" in found.message
+
+
+@pytest.mark.parametrize("body", ["work(tpu.rank)", "xmp.spawn(work)"])
+def test_an_exit_that_never_completes_keeps_the_results(kernel, body):
+    kernel.set_limits(exit=2)
+    kernel.run(f"""%%tpu_train
+def linger():
+    time.sleep(999)
+def work(index):
+    if index == 1:
+        threading.Thread(target=linger).start()
+{body}
+result = 42
+""")
+    warning = kernel.warnings()["exit-stall"]
+    assert warning.cores == [1] and "line 3:  time.sleep(999)" in warning.message
+    assert kernel.value("result") == 42 and kernel.last("run.status") == "succeeded"
+
+
+def test_hang_timeout_counts_a_busy_core_and_a_batch_run_stops_at_once(kernel):
+    _, found = kernel.fail("%%tpu_train --hang-timeout 2\nwhile tpu.rank:\n    pass", attended=False)
+    assert (found.code, found.cores) == ("stall", [1]) and kernel.last("run.status") == "hung"
