@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,12 +31,16 @@ def _documented(parser: Parser) -> Callable[[Any], Any]:
 
 @magics_class
 class TpuMagics(Magics):
+    # Made at the first use, since it imports the rest of the package.
+    loaded: Any = None
+
     @contextlib.contextmanager
     def _commands(self) -> Iterator[Any]:
         from tpu_magic.kernel.commands import Commands
 
         try:
-            yield Commands(self.shell)
+            self.loaded = self.loaded or Commands(self.shell)
+            yield self.loaded
         except BadUsage as error:
             raise UsageError(str(error)) from None
         except KeyboardInterrupt:
@@ -68,6 +71,13 @@ class TpuMagics(Magics):
         with self._commands() as commands:
             commands.reset(restart_kernel=_RESET.parse_line(line).kernel)
 
+    @line_magic
+    def tpu_doctor(self, line: str) -> None:
+        """Report on the packages, the chips and who has them. It only reads, and never starts the runtime."""
+        with self._commands() as commands:
+            Parser("%tpu_doctor").parse_line(line)
+            commands.doctor()
+
 
 def register(shell: Any) -> None:
     shell.register_magics(TpuMagics)
@@ -81,5 +91,5 @@ def unregister(shell: Any) -> None:
                 manager.magics[kind].pop(name, None)
         if registered in shell.configurables:
             shell.configurables.remove(registered)
-    if commands := sys.modules.get("tpu_magic.kernel.commands"):
-        commands.Commands(shell).shut_down()
+        if registered.loaded:
+            registered.loaded.shut_down()

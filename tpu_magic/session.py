@@ -6,6 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tpu_magic.errors import SetupError
@@ -13,6 +14,7 @@ from tpu_magic.host.chips import Chips
 from tpu_magic.host.holders import check_access, explain_holders, find_holders
 from tpu_magic.host.processes import MARKER, kill_until_gone, strays
 from tpu_magic.limits import Limits
+from tpu_magic.options import SetupOptions
 from tpu_magic.run.launcher import Launcher
 from tpu_magic.run.outcome import Run
 from tpu_magic.setup import probe
@@ -27,6 +29,7 @@ class Session:
         self.root = Path("/")
         self.last_run: Run | None = None
         self.is_set_up = False
+        self.setup_options = SetupOptions()
         # All that the machine has, and what runs use of it.
         self.host = self.layout = Layout("cpu", 1)
         # None on virtual cores.
@@ -37,6 +40,10 @@ class Session:
         self.chips_taken_by = ""
         self._launcher: Launcher | None = None
         self._proven: tuple[Launcher, Layout] | None = None
+
+    def implied_setup(self) -> SetupOptions:
+        """For a run without a working setup: what was last asked for, but never an install."""
+        return replace(self.setup_options, no_install=True, version=None)
 
     def _environment(self) -> dict[str, str]:
         merged = {name: value for name, value in {**os.environ, **self.overrides}.items() if value is not None}

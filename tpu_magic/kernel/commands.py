@@ -2,38 +2,80 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
+from tpu_magic.errors import BadUsage, DiagnosedError
+from tpu_magic.host.chips import find_chips
+from tpu_magic.host.holders import node_held_by
+from tpu_magic.kernel.chip_watch import ChipWatch, guess_taker
+from tpu_magic.kernel.notebook import notebook_of
+from tpu_magic.kernel.restart import KernelRestarting, offer_restart, restart, restore_after_restart
 from tpu_magic.options import RunOptions, SetupOptions
-from tpu_magic.run.plan import Notebook, Request, check_sendable
+from tpu_magic.run.plan import Request, check_sendable
 from tpu_magic.run.runner import Runner
 from tpu_magic.session import current_session
-from tpu_magic.setup.flow import set_up
+from tpu_magic.setup.doctor import examine
+from tpu_magic.setup.flow import Setup, prove
 from tpu_magic.transfer.cell import parse_cell
-from tpu_magic.views.widget import screen_for
+from tpu_magic.views.checklist import Checklist, NotebookChecklist
+from tpu_magic.views.widget import is_attended, screen_for
 from tpu_magic.wire.frames import Sources
 from tpu_magic.wire.job import Program
-
-
-def notebook_of(shell: Any) -> Notebook:
-    namespace, own = shell.user_ns, shell.user_ns_hidden
-    hidden = frozenset(name for name, value in own.items() if namespace.get(name) is value and not _is_output(name))
-    return Notebook(namespace, hidden, shell.history_manager.input_hist_parsed)
-
-
-def _is_output(name: str) -> bool:
-    """`_` and `_7` hold what cells have shown, which is the user's."""
-    return name.strip("_").isdigit() or not name.strip("_")
+from tpu_magic.xla.guard import Guard
 
 
 class Commands:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._session = current_session()
+        self.guard = Guard()
+        self._chip_watch = ChipWatch(shell, self._session)
+
+    def _checklist(self) -> Checklist:
+        return NotebookChecklist() if is_attended(self._shell) else Checklist()
+
+    def _note_who_took_the_chips(self) -> None:
+        session = self._session
+        if not session.chips_taken_by and (chips := find_chips(session.root)) and node_held_by(os.getpid(), chips):
+            session.chips_taken_by = guess_taker(notebook_of(self._shell).history) or "An earlier cell took the chips."
+
+    @contextlib.contextmanager
+    def _offering_restart(self) -> Iterator[None]:
+        try:
+            yield
+        except DiagnosedError as error:
+            if error.diagnosis.code == "kernel-holds-device":
+                offer_restart(self._shell, "Only a restart frees the chips.")
+            raise
 
     def setup(self, options: SetupOptions) -> None:
-        set_up(self._session, options)
+        self._note_who_took_the_chips()
+        checklist = self._checklist()
+        setup = Setup(self._session, options, checklist)
+        try:
+            with self._offering_restart():
+                setup.run()
+        finally:
+            if not options.dry_run:
+                self._set_guard(options, checklist)
+                restore_after_restart(self._shell, checklist)
+            if stale := ", ".join(setup.stale_imports):
+                offer_restart(self._shell, f"This kernel still has the old {stale} loaded, and the cores get the new.")
+
+    def _set_guard(self, options: SetupOptions, checklist: Checklist) -> None:
+        self._chip_watch.is_quiet = options.no_guard
+        if self._session.chips:
+            self._chip_watch.start()
+        if self._session.chips and not options.no_guard:
+            self.guard.arm()
+        elif not self.guard.disarm():
+            checklist.caution(
+                "The guard stays: after a backward pass in this kernel, its XLA device would be the CPU. "
+                "Run `%tpu_reset --kernel` first."
+            )
 
     def train(self, options: RunOptions, cell: str) -> None:
         notebook = notebook_of(self._shell)
@@ -42,18 +84,36 @@ class Commands:
         program = Program(f"<{label}, tpu_train {os.urandom(2).hex()}>", "\n" + cell)
         Sources({program.filename: (label, program.source)}).register()
         tree = parse_cell(program, self._shell.transform_cell)
-        self._run(Request(program, tree, label, options, notebook))
+        self.run(Request(program, tree, label, options, notebook))
 
-    def _run(self, request: Request) -> None:
+    def run(self, request: Request) -> None:
         check_sendable(request)
         if not self._session.is_set_up:
-            self.setup(SetupOptions(no_install=True))
-        Runner(self._session, request, lambda: screen_for(self._shell)).execute()
+            self.setup(self._session.implied_setup())
+        with self._offering_restart():
+            Runner(self._session, request, lambda: screen_for(self._shell)).execute()
 
     def reset(self, restart_kernel: bool) -> None:
+        if restart_kernel and hasattr(self._shell, "kernel") and not is_attended(self._shell):
+            raise BadUsage("a restart would end this batch run. Use `%tpu_reset` without --kernel.")
         self._session.end_launcher()
-        self.setup(SetupOptions(no_install=True))
+        if restart_kernel:
+            raise KernelRestarting(restart(self._shell))
+        if not self._session.is_set_up:
+            return self.setup(self._session.implied_setup())
+        checklist = self._checklist()
+        with self._offering_restart(), contextlib.ExitStack() as stack:
+            stack.callback(checklist.fail_pending)
+            self._session.reap_strays()
+            checklist.passed("Our processes are ended, and your variables are kept")
+            prove(self._session, checklist)
+
+    def doctor(self) -> None:
+        self._note_who_took_the_chips()
+        print(examine(self._session.root, self._session.chips_taken_by))
 
     def shut_down(self) -> None:
+        self._chip_watch.stop()
+        self.guard.disarm()
         self._session.end_launcher()
         self._session.is_set_up = False

@@ -68,3 +68,8 @@ def _describe_single_host(environment: dict[str, str], host: Layout) -> None:
         chips = host.processes // 2 if host.chip == "7x" else host.processes
         if chips in _CHIP_BOUNDS:
             environment.setdefault("TPU_CHIPS_PER_HOST_BOUNDS", _CHIP_BOUNDS[chips])
+
+
+def environment_notes(inherited: Mapping[str, str], host: Layout) -> list[str]:
+    dropped = [name for name in inherited if name.startswith("XRT_") or (name in _PER_PROCESS and not host.virtual)]
+    return [f"The workers do not get {', '.join(sorted(dropped))}, which would break their start."] * bool(dropped)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -66,8 +67,15 @@ def write_parcel(fd: int, entries: Mapping[str, Packed], note: Any = None) -> No
                 position, rest = position + written, rest[written:]
         return start, position
 
+    def put_once(buffer: memoryview) -> tuple[int, int]:
+        key = id(buffer) if buffer.readonly else (ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer))
+        if key not in written_at:
+            written_at[key] = put(buffer)
+        return written_at[key]
+
+    written_at: dict[object, tuple[int, int]] = {}
     os.ftruncate(fd, 0)
-    index = {name: (put(*p.stream), [put(buffer) for buffer in p.buffers]) for name, p in entries.items()}
+    index = {name: (put(*p.stream), [put_once(buffer) for buffer in p.buffers]) for name, p in entries.items()}
     start, end = put(pickle.dumps((index, note)))
     os.pwrite(fd, _TRAILER.pack(start), end)
 

@@ -91,9 +91,11 @@ def _same(value: Any) -> Any:
 class CpuPickler(Pickler):
     """Moves tensors to the CPU, and refers to the definitions in `known` by their position."""
 
-    def __init__(self, target: Packed, namespace: Mapping[str, Any], known: list[Any]) -> None:
+    def __init__(
+        self, target: Packed, namespace: Mapping[str, Any], known: list[Any], *, share_globals: bool = False
+    ) -> None:
         # A class of the cell keeps the globals that it was trained with, and disturbs none of the notebook's.
-        super().__init__(target, namespace, share_globals=False)
+        super().__init__(target, namespace, share_globals=share_globals)
         self._known = {id(definition): index for index, definition in enumerate(known)}
 
     def wants_global(self, name: str) -> bool:
@@ -101,10 +103,10 @@ class CpuPickler(Pickler):
         return _is_code(value) or is_data(value)
 
     def reducer_override(self, value: Any) -> Any:
-        import torch
-
         if id(value) in self._known:
             return supplied, (self._known[id(value)],)
+        if (torch := sys.modules.get("torch")) is None:
+            return super().reducer_override(value)
         if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
             if value.device.type == "xla":
                 self.target.check(value.numel() * value.element_size())

@@ -34,9 +34,9 @@ def rate(steps_per_second: float) -> str:
     return f"{steps_per_second:.3g}" if steps_per_second < 1000 else f"{steps_per_second:,.0f}"
 
 
-def position(progress: Progress, *, with_eta: bool = True) -> str:
+def position(progress: Progress) -> str:
     where = number(progress.done) + (f"/{number(progress.total)}" if progress.total else "")
-    return where + (f", {duration(progress.eta)} left" if with_eta and progress.eta else "")
+    return where + (f", {duration(progress.eta)} left" if progress.eta else "")
 
 
 def whereabouts(snapshot: Snapshot, core: Core) -> str:
@@ -82,15 +82,19 @@ def remarks(scene: Scene) -> list[str]:
     return [*(f"Note: {notice}" for notice in scene.notices), *map(str, scene.run.warnings)]
 
 
-def _listed(items: list[str]) -> str:
+def listed(items: list[str]) -> str:
     more = len(items) - _MOST_NAMES
     return ", ".join(items[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
+def with_reasons(reasons: dict[str, str]) -> str:
+    return listed([f"{name} ({why})" for name, why in reasons.items()])
+
+
 def result_facts(report: Report) -> list[str]:
-    facts = [f"Came back: {_listed(report.returned) or 'nothing'}."]
+    facts = [f"Came back: {listed(report.returned) or 'nothing'}."]
     if report.left:
-        facts.append(f"Did not come back: {_listed([f'{name} ({why})' for name, why in report.left.items()])}.")
+        facts.append(f"Did not come back: {with_reasons(report.left)}.")
     return facts
 
 

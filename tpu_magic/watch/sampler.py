@@ -185,8 +185,7 @@ class Sampler:
                 tracker.dumped = frozen[slot[b.PID]].get(slot[b.THREAD_IDENT], ())
             elif slot[b.WAIT] == b.FOR_DATA and self._now - tracker.active_at > _ACTIVITY_EVERY:
                 stacks = [self._ask(pid, index).get(0, ()) for pid in self._children(index)[:8]]
-                # A worker is a fork, so below its own frames lies the loop that started it.
-                tracker.worker_stacks = tuple(filter(user_line, map(_inside_worker, stacks)))
+                tracker.worker_stacks = tuple(filter(user_line, stacks))
 
     def _ask(self, pid: int, slot: int) -> dict[int, Stack]:
         with contextlib.suppress(OSError):
@@ -199,8 +198,3 @@ class Sampler:
 
     def close(self) -> None:
         self.board.close()
-
-
-def _inside_worker(stack: Stack) -> Stack:
-    starts = [index for index, frame in enumerate(stack) if frame.function == "_worker_loop"]
-    return stack[starts[-1] :] if starts else ()

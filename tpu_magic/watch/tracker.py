@@ -118,14 +118,18 @@ class Tracker:
         slot, reading = self.slot, self.reading
         stopped = bool(reading and reading.stopped)
         stack = self.dumped or self.stack
+        progress, rate = self._progress(), self._steps.value
+        # After a stop, or a pause of several steps, a forecast would be a guess.
+        if progress and (slot[b.STAGE] != b.Stage.RUNNING or now - self.moved_at > max(3, 3 / (rate or 1))):
+            progress = replace(progress, eta=None)
         return Core(
             rank=rank,
             pid=slot[b.PID],
             stage=b.Stage(slot[b.STAGE]),
             wait=slot[b.WAIT],
             steps=slot[b.STEPS],
-            rate=self._steps.value,
-            progress=self._progress(),
+            rate=rate,
+            progress=progress,
             # A compile that failed never ends in the counters, so it has to show in the CPU too.
             compiling=slot[b.COMPILING] > 0 and now - max(self.moved_at, self.active_at) < 5,
             patience=slot[b.PATIENCE_MS] / 1000,

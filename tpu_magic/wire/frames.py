@@ -32,7 +32,8 @@ Stack = tuple[Frame, ...]
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith(_OUR_PACKAGE)
+    # The second is the wrapper with which we keep our hooks out of torch.compile.
+    return filename.startswith(_OUR_PACKAGE) or filename.endswith("torch/_dynamo/eval_frame.py")
 
 
 @functools.cache
@@ -88,7 +89,7 @@ class Sources:
             )
 
     def frame(self, filename: str, line: int, function: str) -> Frame:
-        place = self.cells[filename][0] if filename in self.cells else filename
+        place = self.cells[filename][0] if filename in self.cells else filename.rpartition("-packages/")[2]
         text = linecache.getline(filename, line).strip()[:300]
         return Frame(place, line, function, text, not is_library(filename))
 
@@ -126,6 +127,8 @@ class Sources:
 
 def _from_user_code(frames: Sequence[Frame]) -> Stack:
     """Drops the launch machinery below the user's first frame, and bounds a runaway recursion."""
-    first = next((index for index, frame in enumerate(frames) if frame.user), 0)
+    # Below a fork's own frames lie those of the code that forked it.
+    forked = max((index for index, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
+    first = next((index for index, frame in enumerate(frames) if frame.user and index >= forked), forked)
     kept = frames[first:]
     return tuple(kept) if len(kept) <= 60 else (*kept[:20], *kept[-40:])

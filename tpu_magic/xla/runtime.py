@@ -17,6 +17,7 @@ import torch_xla.runtime as xr
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
+from tpu_magic.setup.choose import multi_host
 from tpu_magic.wire.job import Job, Layout
 
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ def configure(job: Job) -> None:
     """In the job's process, before anything can start the runtime."""
     if job.layout.virtual:
         os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode == "spmd" else 1)
+    # Asks the metadata server, where no variable says; the runtime itself would wait for the other hosts.
+    elif pod := multi_host(torch_xla._internal.tpu.num_tpu_workers()):
+        raise RunError(pod)
     if "MASTER_PORT" not in os.environ:  # the xla:// store's default port would clash with another kernel's
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
             os.environ["MASTER_PORT"] = str(probe.getsockname()[1])

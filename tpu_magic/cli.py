@@ -1,0 +1,81 @@
+"""`tpu-magic`. Exit status: 0 fine, 1 a problem was found, 2 bad usage or unreadable input."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tpu_magic import __version__
+from tpu_magic import options as flags
+from tpu_magic.errors import BadUsage, DiagnosedError
+from tpu_magic.options import Parser, SetupOptions, options_from
+
+
+def _parser() -> Parser:
+    parser = Parser("tpu-magic", add_help=True, description="Set up, watch and diagnose PyTorch on TPUs.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> Parser:
+        sub = commands.add_parser(name, help=summary, description=summary, add_help=True)
+        sub.set_defaults(action=globals()[f"_{name}"])
+        return sub
+
+    flags.add_setup_flags(command("setup", "install the matching build and prove the runtime"))
+    doctor = command("doctor", "report on this machine, without starting the runtime")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    doctor.add_argument("--root", type=Path, default=Path("/"), metavar="DIR", help="read DIR/sys and DIR/dev")
+    explain = command("explain", "diagnose a log or traceback")
+    explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard input")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a terminal that cannot show a character must not lose the report
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        parsed = _parser().parse_args(argv)
+        return int(parsed.action(parsed))
+    except BadUsage as error:
+        print(f"tpu-magic: {error}", file=sys.stderr)
+        return 2
+    except DiagnosedError as error:
+        print(*filter(None, (error.diagnosis.details, error.diagnosis)), sep="\n\n", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        if session := sys.modules.get("tpu_magic.session"):
+            session.current_session().end_launcher()
+
+
+def _setup(parsed: argparse.Namespace) -> int:
+    from tpu_magic.session import current_session
+    from tpu_magic.setup.flow import Setup
+    from tpu_magic.views.checklist import Checklist
+
+    Setup(current_session(), options_from(SetupOptions, parsed), Checklist()).run()
+    return 0
+
+
+def _doctor(parsed: argparse.Namespace) -> int:
+    from tpu_magic.setup.doctor import examine
+
+    if not parsed.root.is_dir():
+        raise BadUsage(f"--root {parsed.root} is not a folder. Give one that holds sys/ and dev/.")
+    health = examine(parsed.root.resolve())
+    print(json.dumps(asdict(health), indent=2) if parsed.json else health)
+    return bool(health.findings)
+
+
+def _explain(parsed: argparse.Namespace) -> int:
+    from tpu_magic.diagnosis.logfile import diagnose_file
+
+    diagnosis = diagnose_file(parsed.file)
+    print(diagnosis or "This log shows no known fault.")
+    return bool(diagnosis)

@@ -1,0 +1,123 @@
+"""Keeps the kernel from taking the chips. It patches torch_xla once the notebook imports it, never sooner."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import SetupError
+from tpu_magic.importing import when_imported
+
+# The native calls behind everything in torch_xla's Python API that starts the runtime.
+_STARTERS = """
+    _xla_get_default_device _xla_set_default_device _xla_get_devices _xla_get_all_devices _xla_real_devices
+    _xla_num_devices _xla_num_runtime_devices _xla_get_runtime_devices _xla_get_all_runtime_devices
+    _xla_get_default_device_ordinal _xla_get_device_ordinal _xla_get_replication_devices_count
+    _xla_get_process_index _xla_get_num_processes _xla_get_device_attributes _xla_get_all_device_attributes
+    _xla_device_kind _xla_memory_info _xla_metrics_report _xla_wait_device_ops _xla_step_marker
+    _xla_set_rng_seed _xla_get_rng_seed _xla_tensors_from_aten
+""".split()
+
+
+def _refuse(*_: Any, **__: Any) -> None:
+    message = "This cell was stopped before it took the TPU for the kernel, which would have kept it until a restart."
+    fix = "put `%%tpu_train` at the top of the cell. To use the TPU from the kernel itself: `%tpu_setup --no-guard`."
+    raise SetupError(finding("kernel-holds-device", message, fix=fix))
+
+
+def _names_the_device(value: Any) -> bool:
+    return isinstance(value, str | sys.modules["torch"].device) and str(value).partition(":")[0] == "xla"
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._armed = self._waiting = False
+        self._originals: list[tuple[Any, str, Any]] = []
+        self._kernels: Any = None
+        # Once true, this process can only ever have XLA's CPU backend.
+        self.pinned_to_cpu = False
+        # A bare xmp.spawn forks, and its cores are welcome to the chips.
+        os.register_at_fork(after_in_child=self.disarm)
+
+    def arm(self) -> None:
+        self._armed = True
+        if not self._waiting:
+            self._waiting = True
+            when_imported("torch_xla", self._patch)
+
+    def disarm(self) -> bool:
+        """False if it has to stay, because the device that the kernel would get is the CPU."""
+        if self.pinned_to_cpu:
+            return False
+        for owner, name, original in reversed(self._originals):
+            setattr(owner, name, original)
+        if self._kernels:
+            self._kernels._destroy()
+            self._waiting = False
+        self._armed, self._originals, self._kernels = False, [], None
+        return True
+
+    def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        self._originals.append((owner, name, original))
+        setattr(owner, name, wrap(original))
+
+    def _patch(self, torch_xla: Any) -> None:
+        torch, native = sys.modules["torch"], torch_xla._XLAC
+        if not self._armed or native._xla_runtime_is_initialized():
+            self._waiting = False
+            return
+        start = native._xla_get_devices
+        for name in filter(lambda name: hasattr(native, name), _STARTERS):
+            self._replace(native, name, lambda _: _refuse)
+        # These ask the runtime which device plain "xla" means, before any kernel is chosen.
+        for owner, name in ((torch.Tensor, "to"), (torch, "tensor"), (torch, "as_tensor")):
+            self._replace(owner, name, _unless_to_the_device)
+        for name in ("tensor", "as_tensor"):
+            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+        self._replace(torch.autograd, "_engine_run_backward", functools.partial(self._on_the_cpu, start))
+        self._kernels = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about replacing a kernel
+            for name in _operators_that_create_tensors(torch):
+                self._kernels.impl(name, _refuse, "XLA")
+
+    def _on_the_cpu(self, start: Callable[[], Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+        """Autograd asks every backend for its devices, even for a backward pass on the CPU."""
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if not self.pinned_to_cpu:
+                # Only for this moment, or `!python train.py` would inherit it.
+                chosen = os.environ.get("PJRT_DEVICE", "TPU")
+                os.environ["PJRT_DEVICE"] = "CPU"
+                try:
+                    start()
+                finally:
+                    os.environ["PJRT_DEVICE"] = chosen
+                self.pinned_to_cpu = True
+            return backward(*args, **kwargs)
+
+        return run_backward
+
+
+def _unless_to_the_device(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if any(map(_names_the_device, (*args[1:], kwargs.get("device")))):
+            _refuse()
+        return original(*args, **kwargs)
+
+    # So that a reference to it reaches the cores as a reference to the real one.
+    checked.__module__, checked.__qualname__ = "torch", f"{'Tensor.' * (original.__name__ == 'to')}{original.__name__}"
+    return checked
+
+
+def _operators_that_create_tensors(torch: Any) -> list[str]:
+    names = [name for name in torch._C._dispatch_get_registrations_for_dispatch_key("XLA") if name.startswith("aten::")]
+    schemas = {name: torch._C._get_schema(*name.partition(".")[::2]) for name in names}
+    return [name for name, schema in schemas.items() if any(a.name == "device" for a in schema.arguments)]
