@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 from tpu_magic import __version__
 from tpu_magic import options as flags
 from tpu_magic.errors import BadUsage, DiagnosedError
-from tpu_magic.options import Parser, SetupOptions, options_from
+from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
 
 
 def _parser() -> Parser:
@@ -29,6 +30,14 @@ def _parser() -> Parser:
     doctor = command("doctor", "report on this machine, without starting the runtime")
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
     doctor.add_argument("--root", type=Path, default=Path("/"), metavar="DIR", help="read DIR/sys and DIR/dev")
+    run = command("run", "run a script on every core, watched")
+    for add in (flags.add_device_flags, flags.add_run_flags, flags.add_script_arguments):
+        add(run)
+    flags.add_runs_arguments(command("runs", "list past runs, show one, or export a bug report"))
+    check = command("check", "find TPU faults in a notebook, without running it")
+    check.add_argument("notebook", type=Path, metavar="NOTEBOOK")
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument("--fix", type=Path, metavar="OUT", help="write a migrated copy")
     explain = command("explain", "diagnose a log or traceback")
     explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard input")
     return parser
@@ -45,13 +54,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tpu-magic: {error}", file=sys.stderr)
         return 2
     except DiagnosedError as error:
-        print(*filter(None, (error.diagnosis.details, error.diagnosis)), sep="\n\n", file=sys.stderr)
+        _print_error(error)
         return 1
     except KeyboardInterrupt:
         return 130
     finally:
         if session := sys.modules.get("tpu_magic.session"):
             session.current_session().end_launcher()
+
+
+def _print_error(error: DiagnosedError) -> None:
+    print(*filter(None, (error.diagnosis.details, error.diagnosis)), sep="\n\n", file=sys.stderr)
 
 
 def _setup(parsed: argparse.Namespace) -> int:
@@ -61,6 +74,53 @@ def _setup(parsed: argparse.Namespace) -> int:
 
     Setup(current_session(), options_from(SetupOptions, parsed), Checklist()).run()
     return 0
+
+
+def _run(parsed: argparse.Namespace) -> int:
+    from tpu_magic.run.plan import Notebook, check_sendable
+    from tpu_magic.run.runner import Runner
+    from tpu_magic.run.script import script_request
+    from tpu_magic.session import current_session
+    from tpu_magic.setup.flow import Setup
+    from tpu_magic.views.checklist import Checklist
+    from tpu_magic.views.screen import PlainScreen
+
+    request = script_request(parsed.script, parsed.arguments, options_from(RunOptions, parsed), Notebook())
+    check_sendable(request)
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is the script's
+        Setup(current_session(), SetupOptions(parsed.device, parsed.cores, no_install=True), Checklist()).run()
+    runner = Runner(current_session(), request, lambda: PlainScreen("stderr"))
+    try:
+        runner.execute()
+    except DiagnosedError as error:
+        _print_error(error)
+        return runner.exit_status or 1
+    return 0
+
+
+def _runs(parsed: argparse.Namespace) -> int:
+    from tpu_magic.record.browse import show_runs
+
+    print(show_runs(parsed.id, parsed.export)["text/plain"])
+    return 0
+
+
+def _check(parsed: argparse.Namespace) -> int:
+    from tpu_magic.notebook.check import check_notebook, migrate
+    from tpu_magic.notebook.files import read_notebook
+
+    notebook = read_notebook(parsed.notebook)
+    checked = check_notebook(notebook)
+    result = {"findings": [finding.as_json() for finding in checked.findings], "notes": checked.notes}
+    lines = [*(map(str, checked.findings) if checked.findings else ["No problems found."]), *checked.notes]
+    if parsed.fix:
+        result["needs_a_person"] = left = migrate(notebook, checked, parsed.notebook, parsed.fix)
+        lines += [
+            f"\nWrote {parsed.fix}. " + ("In it, these need a person:" if left else "Nothing is left to do."),
+            *left,
+        ]
+    print(json.dumps(result, indent=2) if parsed.json else "\n".join(lines))
+    return bool(checked.findings)
 
 
 def _doctor(parsed: argparse.Namespace) -> int:

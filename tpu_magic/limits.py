@@ -31,5 +31,7 @@ class Limits:
     handover: float = 3
     # Leaves the kernel room to hold the results beside the values that they replace.
     results: int = 2 * GIB
+    # Hundreds of large programs, and a tenth of the disk that Kaggle gives a notebook.
+    compile_cache: int = 2 * GIB
     # Attempts in a row that fail without getting further, before --retries gives up.
     fruitless_attempts: int = 3

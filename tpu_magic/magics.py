@@ -15,6 +15,8 @@ from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
 
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
 _TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
+_RUN = flags.built("%tpu_run", flags.add_run_flags, flags.add_script_arguments)
+_RUNS = flags.built("%tpu_runs", flags.add_runs_arguments)
 _RESET = flags.built("%tpu_reset", flags.add_reset_flags)
 
 
@@ -63,6 +65,22 @@ class TpuMagics(Magics):
         """
         with self._commands() as commands:
             commands.train(options_from(RunOptions, _TRAIN.parse_line(line)), cell)
+
+    @line_magic
+    @_documented(_RUN)
+    def tpu_run(self, line: str) -> None:
+        """Run a script as `python SCRIPT ARGS` would, with the watching of %%tpu_train. Flags go before SCRIPT."""
+        with self._commands() as commands:
+            parsed = _RUN.parse_line(line)
+            commands.run_script(options_from(RunOptions, parsed), parsed.script, parsed.arguments)
+
+    @line_magic
+    @_documented(_RUNS)
+    def tpu_runs(self, line: str) -> None:
+        """List past runs, show one in full, or export one as a bug report."""
+        with self._commands() as commands:
+            parsed = _RUNS.parse_line(line)
+            commands.runs(parsed.id, parsed.export)
 
     @line_magic
     @_documented(_RESET)

@@ -151,6 +151,32 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "run `%tpu_runs --export report.ipynb` and attach the file to a bug report.",
         ),
     },
+    "Long runs": {
+        "stopped": (
+            "The run was ended by the Stop button or by Interrupt.",
+            "run the cell again when you are ready; the notebook's variables are as they were.",
+        ),
+        "time-limit": (
+            "A run can end cleanly for `--time-limit` only at a checkpoint, and none came in time.",
+            "call `tpu.checkpoint(position, model=model, optimizer=optimizer)` more often, on every core.",
+        ),
+        "name-in-use": (
+            "Another kernel is writing checkpoints under this `--name`.",
+            "wait for that run or stop it, or choose another `--name`.",
+        ),
+        "checkpoint-failed": (
+            "A checkpoint could not be written. The training goes on, and earlier ones are intact.",
+            "free some disk space, or set `TPU_MAGIC_HOME` to a folder that has room.",
+        ),
+        "checkpoint-damaged": (
+            "The newest checkpoint is damaged, so the one before it was used.",
+            "nothing is needed. The damaged file is kept with the ending `.damaged`, and can be deleted.",
+        ),
+        "checkpoint-unusable": (
+            "The checkpoint does not fit the model, or cannot be read. It is kept.",
+            "go back to the model that it was saved from, or start afresh under another `--name`.",
+        ),
+    },
     "Hang": {
         "collective-mismatch": (
             "The cores did not make the same collective calls, so some of them wait for ever.",
@@ -201,8 +227,6 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
 
 CATALOGUE = {code: Entry(area, *entry) for area, codes in _TABLE.items() for code, entry in codes.items()}
 
-_HEADINGS = {"Hang": "Hang", "Warning": "Warning"}
-
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -216,7 +240,9 @@ class Diagnosis:
 
     def __str__(self) -> str:
         entry = CATALOGUE.get(self.code)
-        heading = _HEADINGS.get(entry.area, "Error") if entry else "Error"
+        return self.headed(entry.area if entry and entry.area in ("Hang", "Warning") else "Error")
+
+    def headed(self, heading: str) -> str:
         return f"{heading} ({self.code}): {self.message}\nFix: {self.fix}"
 
 

@@ -26,3 +26,10 @@ def is_kaggle_batch(environment: Mapping[str, str]) -> bool:
 def home() -> Path:
     """Where records, checkpoints and the compile cache are kept."""
     return Path(os.environ.get("TPU_MAGIC_HOME") or ".tpu_magic").expanduser().absolute()
+
+
+def make_private_folder(folder: Path) -> None:
+    """Path.mkdir gives its mode only to the last level."""
+    for level in (*reversed(folder.parents), folder):
+        if not level.is_dir():
+            level.mkdir(mode=0o700, exist_ok=True)

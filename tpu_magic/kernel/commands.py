@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from IPython.display import display
+
 from tpu_magic.errors import BadUsage, DiagnosedError
 from tpu_magic.host.chips import find_chips
 from tpu_magic.host.holders import node_held_by
@@ -14,8 +16,10 @@ from tpu_magic.kernel.chip_watch import ChipWatch, guess_taker
 from tpu_magic.kernel.notebook import notebook_of
 from tpu_magic.kernel.restart import KernelRestarting, offer_restart, restart, restore_after_restart
 from tpu_magic.options import RunOptions, SetupOptions
+from tpu_magic.record.browse import show_runs
 from tpu_magic.run.plan import Request, check_sendable
 from tpu_magic.run.runner import Runner
+from tpu_magic.run.script import script_request
 from tpu_magic.session import current_session
 from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.flow import Setup, prove
@@ -84,9 +88,19 @@ class Commands:
         program = Program(f"<{label}, tpu_train {os.urandom(2).hex()}>", "\n" + cell)
         Sources({program.filename: (label, program.source)}).register()
         tree = parse_cell(program, self._shell.transform_cell)
-        self.run(Request(program, tree, label, options, notebook))
+        self._run(Request(program, tree, label, options, notebook))
 
-    def run(self, request: Request) -> None:
+    def run_script(self, options: RunOptions, script: str, arguments: list[str]) -> None:
+        self._run(script_request(script, arguments, options, notebook_of(self._shell)))
+
+    def runs(self, wanted: str | None, export: str | None) -> None:
+        bundle = show_runs(wanted, export)
+        if hasattr(self._shell, "kernel") and "text/html" in bundle:
+            display(bundle, raw=True)
+        else:
+            print(bundle["text/plain"])
+
+    def _run(self, request: Request) -> None:
         check_sendable(request)
         if not self._session.is_set_up:
             self.setup(self._session.implied_setup())

@@ -9,6 +9,7 @@ from collections.abc import Container, MutableMapping
 from pathlib import Path
 from typing import Any
 
+from tpu_magic.host.platform import make_private_folder
 from tpu_magic.transfer.parcel import Packed, Parcel, write_parcel
 from tpu_magic.transfer.pickling import Unpickler
 from tpu_magic.transfer.results import CpuPickler, Report
@@ -38,7 +39,7 @@ def save_variables(path: Path, namespace: MutableMapping[str, Any], hidden: Cont
                 report.left[name] = f"{type(error).__name__}: {error}"[:100]
     report.returned = list(entries)
     _Saver(together := Packed(), namespace).dump({name: namespace[name] for name in entries})
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    make_private_folder(path.parent)
     draft = path.with_suffix(".part")
     try:
         with open(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:

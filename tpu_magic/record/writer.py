@@ -1,14 +1,139 @@
-"""Keeps the record of a run."""
+"""Writes a run's record as the run goes, so that it outlives the kernel."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.host.platform import make_private_folder
+from tpu_magic.host.processes import identity
+from tpu_magic.record.secrets import MASK, masked, secret_values
+from tpu_magic.record.store import FORMAT, prune
+from tpu_magic.run.outcome import Run
+from tpu_magic.watch.series import Series
+from tpu_magic.watch.snapshot import Snapshot
+from tpu_magic.watch.verdict import grouped_stacks
+
+_SAVE_EVERY = 1.0
+# Of each log, this much of the start is kept, and between one and two times as much of the end.
+_LOG_PART = 256 * 1024
 
 
 class Recorder:
-    trouble = ""
+    """A disk that is full or read-only costs the record, and `trouble` says so."""
 
-    def mark(self, text: str) -> None: ...
-    def log(self, rank: int | None, data: bytes) -> None: ...
-    def sample(self, *_: Any) -> None: ...
-    def finish(self, *_: Any) -> None: ...
+    def __init__(self, run: Run, context: dict[str, Any]) -> None:
+        self._run, self._context = run, context
+        self._secrets = secret_values(os.environ)
+        self._started, self._saved_at = time.time(), 0.0
+        self._timeline: deque[tuple[float, str]] = deque(maxlen=500)
+        self._ram = Series(capacity=500)
+        self._progress: dict[str, Any] = {}
+        self._log_sizes: dict[str, int] = {}
+        self.trouble = ""
+        with self._writing():
+            make_private_folder(run.directory)
+            self._save("running", None)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.trouble = self.trouble or (
+                f"This run is not being recorded in full: {error.strerror} ({self._run.directory.parent}). "
+                "Set TPU_MAGIC_HOME to a folder with room."
+            )
+
+    def mark(self, text: str) -> None:
+        self._timeline.append((round(time.time() - self._started, 2), text))
+
+    def log(self, rank: int | None, data: bytes) -> None:
+        for secret in self._secrets:  # now, because whoever exports the record may have another environment
+            data = data.replace(secret.encode(errors="replace"), MASK.encode())
+        name = "cell" if rank is None else f"core-{rank}"
+        room = max(0, _LOG_PART - self._log_sizes.get(f"{name}.log", 0))
+        with self._writing():
+            self._append(f"{name}.log", data[:room])
+            if len(data) > room and self._log_sizes.get(f"{name}.end.log", 0) >= _LOG_PART:
+                (self._run.directory / f"{name}.end.log").replace(self._run.directory / f"{name}.late.log")
+                self._log_sizes[f"{name}.end.log"] = 0
+            self._append(f"{name}.end.log", data[room:][-_LOG_PART:])
+
+    def _append(self, name: str, data: bytes) -> None:
+        if data:
+            with open(self._run.directory / name, "ab", opener=_private) as file:
+                file.write(data)
+            self._log_sizes[name] = self._log_sizes.get(name, 0) + len(data)
+
+    def sample(self, snapshot: Snapshot, alarm: Diagnosis | None) -> None:
+        if time.monotonic() - self._saved_at >= _SAVE_EVERY:
+            self._saved_at = time.monotonic()
+            self._note(snapshot, snapshot.metrics)
+            with self._writing():
+                self._save("running", alarm)
+
+    def finish(self, snapshot: Snapshot | None, facts: list[str]) -> None:
+        if snapshot:
+            self._note(snapshot, self._run.metrics)
+        self._progress["summary"] = facts
+        with self._writing():
+            self._save(self._run.status, self._run.diagnosis)
+        with contextlib.suppress(OSError):
+            prune(self._run.directory)
+
+    def _note(self, snapshot: Snapshot, metrics: dict[str, list[tuple[int, float]]]) -> None:
+        if ram := snapshot.ram or sum({core.pid: core.peak_ram for core in snapshot.cores}.values()):
+            self._ram.add(round(time.time() - self._started), ram)
+        self._progress = {
+            "cores": [
+                {
+                    "rank": c.rank or 0,
+                    "pid": c.pid,
+                    "steps": c.steps,
+                    "peak_ram": c.peak_ram,
+                    "phase": snapshot.phase(c),
+                }
+                for c in snapshot.cores
+            ],
+            "stacks": grouped_stacks(snapshot.active),
+            "memory": snapshot.memory and asdict(snapshot.memory),
+            "ram": self._ram.points(),
+            # JSON has no NaN or infinity.
+            "metrics": {name: [(s, v if math.isfinite(v) else str(v)) for s, v in p] for name, p in metrics.items()},
+        }
+
+    def _save(self, status: str, diagnosis: Diagnosis | None) -> None:
+        record = {
+            "format": FORMAT,
+            "id": self._run.id,
+            "status": status,
+            "owner": identity(os.getpid()),
+            "started": self._started,
+            "elapsed": time.time() - self._started,
+            "attempts": self._run.attempts,
+            "diagnosis": diagnosis and asdict(diagnosis),
+            "warnings": [asdict(warning) for warning in self._run.warnings],
+            "timeline": list(self._timeline),
+            **self._context,
+            **self._progress,
+        }
+        text = masked(
+            json.dumps(record), [json.dumps(secret)[1:-1] for secret in self._secrets if not secret.isdigit()]
+        )
+        draft = self._run.directory / "run.json.part"
+        with open(draft, "w", opener=_private) as file:
+            file.write(text)
+        draft.replace(self._run.directory / "run.json")
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -20,6 +20,7 @@ from tpu_magic.run.report import Reporter
 from tpu_magic.units import duration
 from tpu_magic.views.screen import Button
 from tpu_magic.watch import failures
+from tpu_magic.watch.pace import find_straggler
 from tpu_magic.watch.ram_guard import check_ram, explain_ram
 from tpu_magic.watch.sampler import Sampler
 from tpu_magic.watch.snapshot import Snapshot
@@ -42,10 +43,6 @@ class Ending:
     button: Button | None = None
     # What `python script.py` would have exited with.
     exit_status: int = 1
-
-    @property
-    def has_results(self) -> bool:
-        return self.diagnosis is None
 
 
 class Attempt:
@@ -79,6 +76,7 @@ class Attempt:
         self._handle(self.sampler.poll(self._now, final=True))
         self._reporter.print(self.sampler.take_lines(final=True))
         self.snapshot = self.sampler.snapshot()
+        self._check_pace()
         return ending
 
     def _tick(self, interrupted: bool) -> Ending | None:
@@ -100,6 +98,7 @@ class Attempt:
     def _look(self) -> Ending | None:
         with self._reporter.tolerating("watching"):
             self.snapshot = self.sampler.snapshot()
+            self._check_pace()
             ending = self._check_ram() or self._check_time() or self._check_hang()
             self._reporter.print(self.sampler.take_lines())
             self._reporter.draw(self.snapshot, self._alarms.ringing(self._now))
@@ -169,8 +168,7 @@ class Attempt:
 
     def _stopped(self, by: str, button: Button | None = None) -> Ending:
         message = f"The run was stopped by {by} after {duration(self._now)}."
-        fix = "run the cell again when you are ready; the notebook's variables are as they were."
-        stopped = finding("unknown", message, fix=fix, details=grouped_stacks(self.snapshot.active))
+        stopped = finding("stopped", message, details=grouped_stacks(self.snapshot.active))
         alarm = self._alarms.ringing(self._now)
         return Ending("stopped", alarm.diagnosis if alarm else stopped, button, exit_status=130)
 
@@ -200,7 +198,20 @@ class Attempt:
         return None
 
     def _check_time(self) -> Ending | None:
+        deadline, limit = self._job.deadline, self._options.time_limit
+        if deadline is None or limit is None or self._time_up or self.snapshot.body.finished:
+            return None
+        left = deadline - time.monotonic()
+        if left <= 0 and not all(core.finished for core in self.snapshot.active):
+            message = f"The run reached its --time-limit of {duration(limit)} between checkpoints, and was stopped."
+            return Ending("stopped", finding("time-limit", message))
+        if left < limit * 0.6 and self._reporter.checkpoint is None:
+            self._reporter.warn(finding("time-limit", f"There is no checkpoint yet, and {duration(left)} is left."))
         return None
+
+    def _check_pace(self) -> None:
+        if straggler := find_straggler(self.snapshot):
+            self._reporter.warn(straggler)
 
     def _judge(self) -> Diagnosis | None:
         return judge(self.snapshot, self._limits, self._options.hang_timeout)

@@ -34,7 +34,7 @@ def _import_path() -> list[str]:
     return path if _PACKAGE_PARENT in path else [*path, _PACKAGE_PARENT]
 
 
-def _installed_state() -> dict[str, int]:
+def installed_state() -> dict[str, int]:
     """Installing or removing a package changes the time of the folder that holds it."""
     folders = [entry for entry in sys.path if is_library(os.path.join(entry, "")) and os.path.isdir(entry)]
     return {folder: os.stat(folder).st_mtime_ns for folder in folders if folder.endswith("-packages")}
@@ -43,7 +43,7 @@ def _installed_state() -> dict[str, int]:
 class Launcher:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.marker = new_marker()
-        self._environment, self._installed = dict(environment), _installed_state()
+        self._environment, self._installed = dict(environment), installed_state()
         self._written: dict[str, str] = {}
         self._origins = {name: package_origin(name) for name in ("torch", "torch_xla", "numpy")}
         self.ready = self.lost = False
@@ -78,7 +78,7 @@ class Launcher:
             if environment.get(name) not in (before, self._written.get(name, before)):
                 return False
         same_packages = all(package_origin(name) == origin for name, origin in self._origins.items())
-        return same_packages and _installed_state() == self._installed
+        return same_packages and installed_state() == self._installed
 
     def start(self, job: Job, channels: Channels) -> None:
         self.job_pid = self.exit_code = self._job = None

@@ -7,16 +7,18 @@ import linecache
 import os
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.host.memory import MemoryGauge
 from tpu_magic.options import RunOptions
+from tpu_magic.run.preload import worth_preloading
+from tpu_magic.transfer.ambient import capture_ambient
 from tpu_magic.transfer.inputs import Shipment, pack_inputs
 from tpu_magic.transfer.names import analyse
 from tpu_magic.transfer.usage import Usage
 from tpu_magic.wire.frames import Sources
-from tpu_magic.wire.job import Layout, Program
+from tpu_magic.wire.job import Job, Layout, Mode, Program, ResultRules
 
 # Of the free RAM, what the inputs may take. The cores need the rest to start at all.
 _SHARE_FOR_INPUTS = 0.9
@@ -63,7 +65,7 @@ def check_sendable(request: Request) -> None:
 def pack(request: Request, fd: int, layout: Layout) -> Packing:
     notebook, program = request.notebook, request.program
     reads = analyse(request.tree)
-    needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **reads.needed}
+    needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **(reads.needed if program.argv is None else {})}
     shipment = pack_inputs(
         fd,
         notebook.namespace,
@@ -84,7 +86,26 @@ def pack(request: Request, fd: int, layout: Layout) -> Packing:
     return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send))
 
 
-def import_path(program: Program) -> list[str]:
+def make_job(request: Request, packing: Packing, layout: Layout, result_limit: int) -> Job:
+    options, is_cell = request.options, request.program.argv is None
+    # Code that sets variables may mean them for the imports that follow.
+    sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
+    return Job(
+        program=request.program,
+        mode=packing.usage.mode(os.environ) if options.mode == "auto" else cast(Mode, options.mode),
+        layout=layout,
+        environment={},
+        directory=os.getcwd(),
+        path=_import_path(request.program),
+        sources=packing.sources,
+        results=ResultRules(options.out if is_cell else options.out or [], packing.inputs, result_limit),
+        preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
+        ambient=capture_ambient() if is_cell else b"",
+        seed=options.seed,
+    )
+
+
+def _import_path(program: Program) -> list[str]:
     if program.argv is None:
         return list(sys.path)
     # As under `python script.py`: the script's folder, and not the working directory.

@@ -6,11 +6,10 @@ import contextlib
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
-from tpu_magic.record.writer import Recorder
 from tpu_magic.run.alarm import Alarm
 from tpu_magic.run.outcome import Run
 from tpu_magic.views.scene import Heading, Scene
@@ -18,17 +17,21 @@ from tpu_magic.views.screen import Button, Screen
 from tpu_magic.watch.lines import Line
 from tpu_magic.watch.snapshot import Snapshot
 
+if TYPE_CHECKING:
+    from tpu_magic.record.writer import Recorder
+
 _MOST_DISPLAYS = 200
 _MOST_NOTICES = 20
 
 
 class Reporter:
-    def __init__(self, run: Run, heading: Heading, screen: Screen, recorder: Recorder) -> None:
+    def __init__(self, run: Run, heading: Heading, screen: Screen) -> None:
         self.run, self._heading = run, heading
-        self._screen, self._recorder = screen, recorder
+        self._screen = screen
+        self.recorder: Recorder | None = None
         self.notices: list[str] = []
-        # The newest event of each kind that is not handled here.
-        self.latest: dict[str, dict[str, Any]] = {}
+        # The position of the newest one that this run has written.
+        self.checkpoint: str | None = None
         self._displayed: Counter[tuple[int | None, str]] = Counter()
         self._displays = 0
 
@@ -47,8 +50,8 @@ class Reporter:
 
     def mark(self, text: str) -> None:
         """Adds to the record's timeline."""
-        with self.tolerating("recording"):
-            self._recorder.mark(text)
+        if self.recorder:
+            self.recorder.mark(text)
 
     def notify(self, text: str) -> None:
         if text not in self.notices and len(self.notices) < _MOST_NOTICES:
@@ -68,8 +71,9 @@ class Reporter:
                 self.warn(Diagnosis(**event["diagnosis"]))
             case "display":
                 self._display(event["slot"], event["bundle"])
-            case kind:
-                self.latest[kind] = event
+            case "checkpoint":
+                self.checkpoint = event["position"]
+                self.mark(f"Checkpoint at position {self.checkpoint}")
 
     def _display(self, slot: int, bundle: dict[str, str]) -> None:
         """Like lines, what several cores display alike is shown once."""
@@ -85,8 +89,7 @@ class Reporter:
                 self._screen.display(bundle)
 
     def log(self, rank: int | None, data: bytes) -> None:
-        with self.tolerating("recording"):
-            self._recorder.log(rank, data)
+        self._record(lambda recorder: recorder.log(rank, data))
 
     def print(self, lines: dict[str, list[Line]]) -> None:
         with self.tolerating("printing"):
@@ -97,11 +100,15 @@ class Reporter:
     def draw(self, snapshot: Snapshot | None, alarm: Alarm | None = None, activity: str = "") -> None:
         with self.tolerating("drawing"):
             self._screen.draw(Scene(self._heading, self.run, snapshot, tuple(self.notices), alarm, activity))
-        with self.tolerating("recording"):
-            if snapshot:
-                self._recorder.sample(snapshot, alarm.diagnosis if alarm else None)
-            if self._recorder.trouble:
-                self.notify(self._recorder.trouble)
+        if snapshot:
+            self._record(lambda recorder: recorder.sample(snapshot, alarm.diagnosis if alarm else None))
+
+    def _record(self, write: Callable[[Recorder], None]) -> None:
+        if self.recorder:
+            with self.tolerating("recording"):
+                write(self.recorder)
+            if self.recorder.trouble:
+                self.notify(self.recorder.trouble)
 
     def pressed(self) -> Button | None:
         with self.tolerating("reading clicks"):
@@ -111,10 +118,7 @@ class Reporter:
         return None
 
     def finish(self, snapshot: Snapshot | None, facts: list[str]) -> None:
-        with self.tolerating("recording"):
-            self._recorder.finish(self.run, snapshot, facts)
-            if self._recorder.trouble:
-                self.notify(self._recorder.trouble)
+        self._record(lambda recorder: recorder.finish(snapshot, facts))
         scene = Scene(self._heading, self.run, snapshot, tuple(self.notices), facts=tuple(facts))
         try:
             self._screen.finish(scene)

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from tpu_magic.errors import SetupError
 from tpu_magic.host.chips import find_chips
 from tpu_magic.options import SetupOptions
+from tpu_magic.record.store import newly_killed
 from tpu_magic.run.interrupts import interrupts_deferred
 from tpu_magic.session import Session
 from tpu_magic.setup.choose import choose_host, layout_for
@@ -20,6 +21,7 @@ from tpu_magic.setup.inspection import Installed, inspect_environment
 from tpu_magic.setup.plan import Plan, make_plan
 from tpu_magic.setup.probe import STAGES
 from tpu_magic.views.checklist import Checklist
+from tpu_magic.views.history import headline
 
 _MENDABLE = ("version-mismatch", "libtpu-mismatch")
 
@@ -38,6 +40,8 @@ class Setup:
 
     def _run(self) -> None:
         session, options = self._session, self._options
+        for record in [] if options.dry_run else newly_killed():
+            self._checklist.caution(f"{headline(record)} See `%tpu_runs {record.id}`.")
         chips = find_chips(session.root)
         host = choose_host(options.device, chips, os.environ)
         layout = layout_for(host, options.cores)

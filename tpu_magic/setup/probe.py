@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
 from tpu_magic.limits import Limits
 from tpu_magic.options import RunOptions
-from tpu_magic.record.writer import Recorder
 from tpu_magic.run.attempt import Attempt
 from tpu_magic.run.launcher import Launcher
 from tpu_magic.run.outcome import Run
@@ -70,7 +70,7 @@ class _Stages:
 
 class _ProbeReporter(Reporter):
     def __init__(self, layout: Layout, launcher: Launcher, stages: _Stages) -> None:
-        super().__init__(Run("probe", None), Heading(layout, "cores"), Screen(), Recorder())  # type: ignore[arg-type]
+        super().__init__(Run("probe", Path()), Heading(layout, "cores"), Screen())
         self._launcher, self._stages = launcher, stages
 
     def note_import(self) -> None:

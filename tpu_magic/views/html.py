@@ -65,8 +65,11 @@ def code(text: str) -> str:
     )
 
 
-def folded(title: str, text: str) -> str:
-    return f'<details><summary style="cursor:pointer;display:list-item">{plain(title)}</summary>{code(text)}</details>'
+def folded(title: str, text: str, unfolded: bool = False) -> str:
+    return (
+        f'<details{" open" * unfolded}><summary style="cursor:pointer;display:list-item">{plain(title)}</summary>'
+        f"{code(text)}</details>"
+    )
 
 
 def box(colour: str, *html: str) -> str:

@@ -44,7 +44,8 @@ class Screen:
 
 
 class PlainScreen(Screen):
-    def __init__(self) -> None:
+    def __init__(self, own_stream: str = "stdout") -> None:
+        self._own_stream = own_stream
         self._said: set[str] = set()
         self._pause = _FIRST_LINE_AFTER
         self._due = time.monotonic() + self._pause
@@ -58,7 +59,7 @@ class PlainScreen(Screen):
         self.print("stdout", bundle["text/plain"] + "\n")
 
     def _say(self, message: str) -> None:
-        self.print("stdout", message + "\n")
+        self.print(self._own_stream, message + "\n")
 
     def _say_news(self, scene: Scene) -> None:
         for message in (text.opening(scene), scene.activity, *text.remarks(scene)):

@@ -79,7 +79,10 @@ def progress_line(snapshot: Snapshot) -> str:
 
 
 def remarks(scene: Scene) -> list[str]:
-    return [*(f"Note: {notice}" for notice in scene.notices), *map(str, scene.run.warnings)]
+    return [
+        *(f"Note: {notice}" for notice in scene.notices),
+        *(warning.headed("Warning") for warning in scene.run.warnings),
+    ]
 
 
 def listed(items: list[str]) -> str:
@@ -96,6 +99,14 @@ def result_facts(report: Report) -> list[str]:
     if report.left:
         facts.append(f"Did not come back: {with_reasons(report.left)}.")
     return facts
+
+
+def time_facts(snapshot: Snapshot | None, cached: bool) -> list[str]:
+    if snapshot is None:
+        return []
+    split = ", ".join(f"{duration(seconds)} {name}" for name, seconds in snapshot.time_spent.items())
+    compiles = counted(snapshot.compiles, "compile") + f", {counted(snapshot.cache_hits, 'cache hit')}" * cached
+    return [f"Time: {split} ({compiles})."]
 
 
 def summary(scene: Scene, *, with_remarks: bool = True) -> str:

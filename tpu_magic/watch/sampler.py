@@ -30,7 +30,7 @@ _MOST_CALLS = 100_000
 
 class Sampler:
     def __init__(self, job: Job, channels: Channels, log: Callable[[int | None, bytes], None]) -> None:
-        self._job = job
+        self._job, self._created_ns = job, time.monotonic_ns()
         self.board = b.Board(channels.board)
         self._events = EventReader(channels.events)
         self._dumps = [Tail(streams.dumps) for streams in channels.streams]
@@ -140,6 +140,7 @@ class Sampler:
         self._free.append((self._now, memory.available))
         span = self._now - self._free[0][0]
         shown = self.shown_slots()
+        first = self.board.slots[shown[0]]
         views = {slot: self._view(slot) for slot in {*shown, self._body}}
         bars = next(filter(None, (self.trackers[slot].bars() for slot in (*shown, self._body))), [])
         return Snapshot(
@@ -152,7 +153,19 @@ class Sampler:
             longest_gap=self._longest_gap,
             metrics=self.curves.points(_CHART_POINTS),
             bars=tuple(bars),
+            time_spent=self._time_spent(first),
+            compiles=first[b.COMPILES],
+            cache_hits=first[b.CACHE_HITS],
         )
+
+    def _time_spent(self, slot: memoryview) -> dict[str, float]:
+        now = time.monotonic_ns()
+        started = slot[b.STARTED_NS] or now
+        # Cores of one process compile at the same time, and share one timer.
+        compiling = min(now - started, slot[b.COMPILE_NS] // self._job.layout.threads)
+        spent = {"start-up": started - self._created_ns, "compiling": compiling, "waiting for data": slot[b.DATA_NS]}
+        spent["training"] = max(0, now - self._created_ns - sum(spent.values()))
+        return {name: nanoseconds / 1e9 for name, nanoseconds in spent.items()}
 
     def _view(self, index: int) -> Core:
         tracker, ledger = self.trackers[index], list[Call]()

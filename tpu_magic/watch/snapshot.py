@@ -37,6 +37,7 @@ class Core:
     wait: int = b.NOT_WAITING
     steps: int = 0
     rate: float = 0
+    own_step_time: float = 0
     progress: Progress | None = None
     # The last line that the core keeps redrawing with a carriage return.
     status: str = ""
@@ -84,6 +85,10 @@ class Snapshot:
     longest_gap: float = 0
     metrics: dict[str, list[Point]] = field(default_factory=dict)
     bars: tuple[Progress, ...] = ()
+    # Of the first core: where its time went, and its process's compiles.
+    time_spent: dict[str, float] = field(default_factory=dict)
+    compiles: int = 0
+    cache_hits: int = 0
 
     @property
     def active(self) -> tuple[Core, ...]:

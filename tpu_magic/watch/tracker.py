@@ -129,6 +129,7 @@ class Tracker:
             wait=slot[b.WAIT],
             steps=slot[b.STEPS],
             rate=rate,
+            own_step_time=slot[b.OWN_STEP_NS] / 1e9,
             progress=progress,
             # A compile that failed never ends in the counters, so it has to show in the CPU too.
             compiling=slot[b.COMPILING] > 0 and now - max(self.moved_at, self.active_at) < 5,

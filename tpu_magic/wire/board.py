@@ -28,6 +28,7 @@ from enum import IntEnum
     TRANSFERS,  # socket calls, which /proc does not count as I/O
     STARTED_NS,
     DATA_NS,
+    OWN_STEP_NS,  # a typical step, less the time spent waiting for the device and for other cores
     # The rest is written by the process's agent thread.
     HEARTBEAT,
     COMPILING,
@@ -37,7 +38,7 @@ from enum import IntEnum
     HBM_USED,
     HBM_LIMIT,
     LEDGER,  # a ring of the ids of the latest collective calls
-) = range(25)
+) = range(26)
 
 # A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
 LEDGER_LENGTH = 4096

@@ -78,6 +78,27 @@ class Tpu:
         for name, value in scalars.items():
             seat.scalars.log(name, value)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every core's value, on the CPU, in rank order. Call it on every core."""
+        seat = _seat("gather")
+        from tpu_magic.worker.gather import gather
+
+        return gather(seat, value)
+
+    def checkpoint(self, position: Any, **stateful: Any) -> None:
+        """Saves the objects, the position, and every core's random state and data order. Call it on every core."""
+        seat = _seat("checkpoint")
+        from tpu_magic.worker.checkpoints import Checkpoints
+
+        seat.state(Checkpoints).save(position, stateful)
+
+    def resume(self, /, **stateful: Any) -> Any:
+        """Restores the objects in place, and returns the saved position, or 0. Call it on every core."""
+        seat = _seat("resume")
+        from tpu_magic.worker.checkpoints import Checkpoints
+
+        return seat.state(Checkpoints).resume(stateful)
+
     @contextlib.contextmanager
     def patience(self, duration: str | float) -> Iterator[None]:
         """The block may be silent for this long (90, '90s', '5m', '8h') without counting as a hang."""

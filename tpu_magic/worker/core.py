@@ -16,6 +16,7 @@ from tpu_magic.worker.output import redirect
 from tpu_magic.worker.program import LoadedProgram, install_main
 from tpu_magic.worker.seat import Seat, take_seats
 from tpu_magic.xla import runtime
+from tpu_magic.xla.advice import Advisor
 
 
 def move_in(seats: list[Seat]) -> None:
@@ -49,6 +50,7 @@ def live(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> No
     # On every core: the last step's collective is still pending, and core 0 cannot finish it alone.
     if runtime.is_started():
         runtime.finish()
+    seat.state(Advisor).check_fallbacks(final=True)
     seat.scalars.publish()
     publish_compiles(seat)
     seat.emit("ram", size=proportional_size(os.getpid()))  # a short run ends before the kernel has looked

@@ -29,13 +29,14 @@ from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
 from tpu_magic.worker.program import LoadedProgram
 from tpu_magic.worker.seat import Attempt, Seat, current, seats
 from tpu_magic.worker.spawned import Trained
-from tpu_magic.xla import hooks, runtime, spawn
+from tpu_magic.xla import frameworks, hooks, runtime, spawn
 
 
 def prepare() -> None:
     """Once, in the launcher, so that libraries imported later see the watched calls."""
     hooks.install()
     spawn.install()
+    frameworks.install()
     install_bars()
     note_sudden_ends()
     _count_transfers()

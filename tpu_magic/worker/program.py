@@ -57,7 +57,7 @@ class LoadedProgram:
             if last:
                 self._last_value = eval(last, self._namespace)
         except TimeUp:
-            self._seat.emit("time-up")
+            pass
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise

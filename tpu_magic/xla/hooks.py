@@ -19,7 +19,9 @@ from torch.utils.data import dataloader
 from torch_xla.distributed import parallel_loader
 
 from tpu_magic.wire import board as b
+from tpu_magic.wire.frames import is_library
 from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.xla.advice import Advisor
 from tpu_magic.xla.runtime import native
 
 # By name: the positions and keywords of the tensor and of `groups`. All other collectives call these.
@@ -39,6 +41,8 @@ def install() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_count_step))
     native._xla_step_marker = _watch_marker(native._xla_step_marker)
     torch.Tensor.backward = _watch_backward(torch.Tensor.backward)
+    for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"):
+        setattr(torch.Tensor, name, _watch_read(getattr(torch.Tensor, name)))
     for name in _COLLECTIVES:
         implementations[name] = getattr(xm, name)
         setattr(xm, name, _watch_collective(name))
@@ -53,6 +57,7 @@ def _count_step(optimizer: Any, *_: Any) -> None:
     if not any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()):
         seat = current()
         seat.slot[b.STEPS] += 1
+        seat.state(Advisor).after_step(optimizer)
         if native._get_use_eager_mode():
             seat.scalars.release()
 
@@ -61,7 +66,7 @@ def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
     def step_marker(*args: Any, **kwargs: Any) -> None:
         seat = current()
         slot = seat.slot
-        outer = slot[b.WAIT]
+        outer, start = slot[b.WAIT], time.monotonic_ns()
         slot[b.WAIT] = outer or b.IN_SYNC
         try:
             marker(*args, **kwargs)
@@ -69,8 +74,23 @@ def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
             slot[b.WAIT] = outer
             slot[b.TICKS] += 1
         seat.scalars.release()
+        advisor = seat.state(Advisor)
+        advisor.waited_ns += 0 if outer else time.monotonic_ns() - start
+        advisor.after_sync()
 
     return step_marker
+
+
+def _watch_read(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def read(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_xla and not torch.compiler.is_compiling():
+            caller = sys._getframe(1)
+            if not is_library(caller.f_code.co_filename):
+                current().state(Advisor).before_read(self, caller)
+        return original(self, *args, **kwargs)
+
+    return read
 
 
 def _watch_backward(original: Callable[..., None]) -> Callable[..., None]:
@@ -101,15 +121,21 @@ def _watch_collective(name: str) -> Callable[..., Any]:
         if outer == b.IN_COLLECTIVE or seat.world_size == 1:
             return implementations[name](*args, **kwargs)
         groups = _argument(args, kwargs, groups_at, "groups") if groups_at else None
+        value = _argument(args, kwargs, *tensor_at) if tensor_at else None
         # Only calls that every core must make can be compared between cores.
         if name != "collective_permute" and (not groups or sum(map(len, groups)) == seat.world_size):
-            seat.record_collective(kind, _outline(_argument(args, kwargs, *tensor_at)) if tensor_at else ())
+            seat.record_collective(kind, _outline(value))
+        advisor, start = seat.state(Advisor), time.monotonic_ns()
+        # Reducing a lone number is for the log, and no sign that the gradients are reduced.
+        advisor.reductions += "reduce" in name and not (isinstance(value, torch.Tensor) and value.numel() == 1)
+        advisor.would_be_pending = tensor_at is not None
         slot[b.WAIT] = b.IN_COLLECTIVE
         try:
             return implementations[name](*args, **kwargs)
         finally:
             slot[b.WAIT] = outer
             slot[b.TICKS] += 1
+            advisor.waited_ns += time.monotonic_ns() - start
 
     return collective
 

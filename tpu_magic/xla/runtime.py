@@ -47,9 +47,17 @@ def configure(job: Job) -> None:
     # Asks the metadata server, where no variable says; the runtime itself would wait for the other hosts.
     elif pod := multi_host(torch_xla._internal.tpu.num_tpu_workers()):
         raise RunError(pod)
+    use_compile_cache(job, job.mode)
     if "MASTER_PORT" not in os.environ:  # the xla:// store's default port would clash with another kernel's
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
             os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+
+
+def use_compile_cache(job: Job, process: str) -> None:
+    """A folder for each process: XLA's writes are neither atomic nor locked. The user's own choice wins."""
+    chosen = os.environ.get("XLA_PERSISTENT_CACHE_PATH", job.compile_cache)
+    if job.compile_cache and chosen.startswith(job.compile_cache):
+        xr.initialize_cache(os.path.join(job.compile_cache, process))
 
 
 def start_spmd(seat: Seat) -> None:
@@ -129,6 +137,12 @@ def fetch_computed(values: list[Any]) -> list[float | None]:
 
 def counter(name: str) -> int:
     return int(native._xla_counter_value(name) or 0)
+
+
+def fallback_counts() -> dict[str, int]:
+    # That one is `.item()`.
+    names = (name for name in native._xla_counter_names() if name != "aten::_local_scalar_dense")
+    return {name: counter(name) for name in names if name.startswith("aten::")}
 
 
 def started_compiles() -> int:

@@ -139,6 +139,7 @@ def _initialize_process(local_rank: int, processes: int) -> None:
         if processes != layout.processes:
             message = f"Expected {layout.processes} processes, but torch_xla started {processes}."
             raise RunError(finding("topology-env", message))
+        runtime.use_compile_cache(launch.body.job, f"process-{local_rank}")
         _real_initialize(local_rank, processes)
 
 

@@ -1,0 +1,1 @@
+"""Notebooks as files: checking, migrating and writing reports, through nbformat."""

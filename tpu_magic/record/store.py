@@ -1,0 +1,168 @@
+"""Reads and prunes the records of past runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.errors import BadUsage
+from tpu_magic.host.platform import home
+from tpu_magic.host.processes import is_alive
+from tpu_magic.units import GIB
+
+FORMAT = 1
+MOST_RUNS = 50
+MOST_BYTES = GIB
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+
+
+@dataclass
+class Record:
+    id: str
+    directory: Path
+    # A run's own statuses, or "running", "killed" (its kernel died) or "damaged".
+    status: str = "damaged"
+    damage: str = ""
+    started: float = 0
+    elapsed: float = 0
+    attempts: int = 0
+    label: str = ""
+    source: str = ""
+    stacks: str = ""
+    definitions: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    warnings: list[Diagnosis] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    timeline: list[tuple[float, str]] = field(default_factory=list)
+    # Rank, steps, peak RAM and last phase.
+    cores: list[tuple[int, int, int, str]] = field(default_factory=list)
+    ram: list[tuple[int, float]] = field(default_factory=list)
+    metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return max((steps for _, steps, _, _ in self.cores), default=0)
+
+    def log_tails(self, lines: int) -> dict[str, str]:
+        tails = {}
+        for first in sorted(self.directory.glob("*.log"), key=lambda path: (len(path.name), path.name)):
+            if "." not in first.stem:
+                data = b""
+                for part in (first, first.with_suffix(".late.log"), first.with_suffix(".end.log")):
+                    with contextlib.suppress(OSError):
+                        data += part.read_bytes()
+                tail = data.decode(errors="replace").rstrip("\n").split("\n")[-lines:]
+                tails[first.stem.replace("-", " ")] = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in tail)
+        return tails
+
+
+def read_record(directory: Path) -> Record:
+    try:
+        data = json.loads((directory / "run.json").read_bytes())
+        if data["format"] != FORMAT:
+            return Record(directory.name, directory, damage=f"format {data['format']} needs a newer tpu_magic")
+        return _parsed(directory, data)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        return Record(directory.name, directory, damage=f"run.json cannot be read ({type(error).__name__})")
+
+
+def _parsed(directory: Path, data: dict[str, Any]) -> Record:
+    """Converts every field, so that damage shows here and not in a view."""
+
+    def texts(key: str) -> dict[str, str]:
+        return {name: str(value) for name, value in data[key].items()}
+
+    def points(rows: Any) -> list[tuple[int, float]]:
+        return [(int(step), float(value)) for step, value in rows]
+
+    def diagnosis(raw: dict[str, Any]) -> Diagnosis:
+        return Diagnosis(cores=list(raw["cores"]), **{key: str(raw[key]) for key in ("code", "message", "fix", "details")})
+
+    killed = data["status"] == "running" and not is_alive(data["owner"])
+    return Record(
+        id=directory.name,
+        directory=directory,
+        status="killed" if killed else str(data["status"]),
+        started=float(data["started"]),
+        elapsed=float(data["elapsed"]),
+        attempts=int(data["attempts"]),
+        label=str(data["label"]),
+        source=str(data["source"]),
+        stacks=str(data.get("stacks", "")),
+        definitions=texts("definitions"),
+        versions=texts("versions"),
+        settings=texts("settings"),
+        memory={key: int(data["memory"][key]) for key in ("limit", "available") if data.get("memory")},
+        diagnosis=diagnosis(data["diagnosis"]) if data["diagnosis"] else None,
+        warnings=[diagnosis(raw) for raw in data["warnings"]],
+        summary=[str(fact) for fact in data.get("summary", [])],
+        timeline=[(float(at), str(text)) for at, text in data["timeline"]],
+        cores=[(int(c["rank"]), int(c["steps"]), int(c["peak_ram"]), str(c["phase"])) for c in data.get("cores", [])],
+        ram=points(data.get("ram", [])),
+        metrics={name: points(rows) for name, rows in data.get("metrics", {}).items()},
+    )
+
+
+def _directories(folder: Path) -> list[Path]:
+    try:
+        return sorted((path for path in folder.iterdir() if _RUN_ID.fullmatch(path.name)), reverse=True)
+    except OSError:
+        return []
+
+
+def all_records() -> list[Record]:
+    """The newest first."""
+    records = [read_record(directory) for directory in _directories(home() / "runs")]
+    return sorted(records, key=lambda record: (record.id[:15], record.started), reverse=True)
+
+
+def pick(records: list[Record], wanted: str | None) -> Record:
+    if not records:
+        raise BadUsage(f"no runs are recorded in {home()}. Run a cell first, or set TPU_MAGIC_HOME.")
+    matches = records[:1] if wanted in (None, "last") else [record for record in records if str(wanted) in record.id]
+    if len(matches) != 1:
+        problem = f"{len(matches)} runs match" if matches else "no run matches"
+        raise BadUsage(f"{problem} {wanted!r}. Leave the id out to list them.")
+    if matches[0].damage:
+        raise BadUsage(f"the record in {matches[0].directory} is damaged: {matches[0].damage}.")
+    return matches[0]
+
+
+def newly_killed() -> list[Record]:
+    """Runs whose kernel died under them. Each is returned once."""
+    found = []
+    for directory in _directories(home() / "runs")[:10]:
+        if not (directory / "reported").exists() and (record := read_record(directory)).status == "killed":
+            found.append(record)
+            with contextlib.suppress(OSError):
+                (directory / "reported").touch(0o600)
+    return found
+
+
+def prune(newest: Path, most_runs: int = MOST_RUNS, most_bytes: int = MOST_BYTES) -> None:
+    """Named checkpoints live in another folder, so this cannot reach them."""
+    others = [directory for directory in _directories(newest.parent) if directory != newest]
+    for count, directory in enumerate(others, start=2):
+        size = _size(directory)
+        if count <= most_runs and size <= most_bytes:
+            most_bytes -= size
+        elif read_record(directory).status != "running":
+            # An unnamed run's checkpoints are what is large, and of less use than its story.
+            bulk = directory / "checkpoints"
+            shutil.rmtree(bulk if count <= most_runs and bulk.exists() else directory, ignore_errors=True)
+
+
+def _size(directory: Path | str) -> int:
+    with contextlib.suppress(OSError), os.scandir(directory) as entries:
+        return sum(_size(e.path) if e.is_dir(follow_symlinks=False) else e.stat().st_size for e in entries)
+    return 0

@@ -1,0 +1,33 @@
+"""Whether a failed attempt is followed by another without anybody asking. Pure."""
+
+from __future__ import annotations
+
+from tpu_magic.options import RunOptions
+
+# Faults of the machine or the runtime. The user's own exception, or a lack of memory, would only come again.
+_TRANSIENT = ("core-crashed", "device-busy", "unknown")
+
+
+class RetryPolicy:
+    def __init__(self, options: RunOptions, most_fruitless: int) -> None:
+        self._options, self._most_fruitless = options, most_fruitless
+        self._left = options.retries or int(options.on_hang == "retry")
+        self._checkpoint: str | None = None
+        self._most_steps, self._fruitless = -1, 0
+        self.gave_up = False
+
+    def wants_another(self, status: str, code: str, steps: int, checkpoint: str | None, attended: bool) -> bool:
+        """`checkpoint` is the position of the newest, and `steps` those of the attempt that has just ended."""
+        if status == "hung":
+            # With nobody to ask, --retries means what it does without --on-hang.
+            wanted = self._options.on_hang == "retry" or (self._options.on_hang == "ask" and not attended)
+        else:
+            wanted = status == "failed" and code in _TRANSIENT and self._options.retries > 0
+        if not wanted or not self._left:
+            return False
+        advanced = checkpoint != self._checkpoint or steps > self._most_steps
+        self._checkpoint, self._most_steps = checkpoint, max(steps, self._most_steps)
+        self._fruitless = 1 if advanced else self._fruitless + 1
+        self.gave_up = self._fruitless >= self._most_fruitless
+        self._left -= 1
+        return not self.gave_up

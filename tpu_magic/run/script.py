@@ -1,0 +1,25 @@
+"""Reads a script as Python would."""
+
+from __future__ import annotations
+
+import ast
+import os
+import tokenize
+
+from tpu_magic.errors import BadUsage
+from tpu_magic.options import RunOptions
+from tpu_magic.run.plan import Notebook, Request
+from tpu_magic.wire.job import Program
+
+
+def script_request(script: str, arguments: list[str], options: RunOptions, notebook: Notebook) -> Request:
+    path = os.path.abspath(os.path.expanduser(script))
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+        compile(source, path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise BadUsage(f"cannot read the script {script}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise BadUsage(f"{script} is not valid Python: {type(error).__name__}: {error}") from None
+    return Request(Program(path, source, [script, *arguments]), ast.parse(source), script, options, notebook)

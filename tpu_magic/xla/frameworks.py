@@ -1,0 +1,132 @@
+"""What it takes for frameworks, and for old notebooks, to run unchanged. None of them is imported here."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch_xla._internal import tpu
+
+from tpu_magic.importing import when_imported
+from tpu_magic.wire import board as b
+from tpu_magic.worker.seat import current, seats
+
+
+def install() -> None:
+    _restore_removed(xm, "xrt_world_size", "xr.world_size()", xr.world_size)
+    _restore_removed(xm, "get_ordinal", "xr.global_ordinal()", xr.global_ordinal)
+    _restore_removed(xr, "using_pjrt", "True", lambda: True)
+    # Lightning's device count. The real one knows no virtual cores, and asks the metadata server.
+    tpu.num_available_devices = lambda: current().job.layout.cores if seats() else 0
+    adapters: list[tuple[str, str, Callable[..., Any]]] = [
+        ("accelerate.launchers", "notebook_launcher", _launch_on_xla),
+        ("accelerate.state", "PartialState.__init__", _with_local_index),
+        ("accelerate.accelerator", "Accelerator.prepare_model", _with_equal_weights),
+        ("accelerate.utils.environment", "clear_environment", _unless_threaded),
+        ("transformers.training_args", "TrainingArguments.__post_init__", _without_fused_optimizer),
+        ("transformers.trainer_callback", "CallbackHandler.on_train_begin", _with_trainer_total),
+    ]
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        adapters += [
+            (f"{package}.loops.fit_loop", "_FitLoop.on_advance_start", _with_lightning_total),
+            (f"{package}.strategies.launchers.xla", "_XLALauncher._collect_rank_zero_results", _from_trained_copy),
+        ]
+    for module, attribute, adapter in adapters:
+        when_imported(module, functools.partial(_adapt, attribute, adapter))
+
+
+def _adapt(attribute: str, adapter: Callable[..., Any], module: Any) -> None:
+    *path, name = attribute.split(".")
+    with contextlib.suppress(AttributeError):  # a release that has moved it runs without the adapter
+        owner = functools.reduce(getattr, path, module)
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def adapted(*args: Any, **kwargs: Any) -> Any:
+            return adapter(original, *args, **kwargs) if seats() else original(*args, **kwargs)
+
+        setattr(owner, name, adapted)
+
+
+def _restore_removed(module: Any, name: str, replacement: str, call: Callable[[], Any]) -> None:
+    told: list[bool] = []
+
+    def restored(*_: Any, **__: Any) -> Any:
+        if not told:
+            told.append(True)
+            current().notify(f"torch_xla has removed `{name}()`. It works in this run; write `{replacement}` instead.")
+        return call()
+
+    if not hasattr(module, name):
+        setattr(module, name, restored)
+
+
+def _launch_on_xla(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """accelerate takes its xmp.spawn path only where these say 'a TPU on Kaggle or Colab'."""
+    wanted = ["KAGGLE_FOR_ACCELERATE", *["TPU_NAME"] * current().job.layout.virtual]
+    added = [name for name in wanted if name not in os.environ]
+    os.environ.update(dict.fromkeys(added, "tpu_magic"))
+    try:
+        return launch(*args, **kwargs)
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _with_local_index(initialize: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(state, *args, **kwargs)
+    # Off a TPU it is -1 on every core, so that none would log or save.
+    if state.backend == "xla" and state.local_process_index == -1:
+        state.local_process_index = xr.local_ordinal()
+
+
+def _with_equal_weights(prepare: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Two cores in one process draw from one generator, so the same seed gives them different weights."""
+    prepared = prepare(accelerator, model, *args, **kwargs)
+    sharded = any("FullySharded" in type(module).__name__ for module in model.modules())
+    on_device = all(parameter.is_xla for parameter in model.parameters())
+    if len(seats()) > 1 and on_device and not sharded and not kwargs.get("evaluation_mode"):
+        xm.broadcast_master_param(model)
+    return prepared
+
+
+def _unless_threaded(clear_environment: Callable[[], Any]) -> Any:
+    """It empties os.environ for a moment, under the feet of the other core."""
+    return contextlib.nullcontext() if len(seats()) > 1 else clear_environment()
+
+
+def _without_fused_optimizer(finish: Callable[..., None], arguments: Any) -> None:
+    if arguments.optim == "adamw_torch_fused":
+        arguments.optim = "adamw_torch"
+        current().notify("The Trainer uses `adamw_torch`: its default, the fused AdamW, does not run on XLA.")
+    finish(arguments)
+
+
+def _expect_steps(remaining: float) -> None:
+    slot = current().slot
+    slot[b.TOTAL_STEPS] = slot[b.STEPS] + int(remaining) if 0 < remaining < 2**62 else 0
+
+
+def _with_trainer_total(
+    begin: Callable[..., Any], handler: Any, args: Any, state: Any, *rest: Any, **kwargs: Any
+) -> Any:
+    with contextlib.suppress(Exception):  # a missing total must not stop the training
+        _expect_steps(state.max_steps - state.global_step)
+    return begin(handler, args, state, *rest, **kwargs)
+
+
+def _with_lightning_total(begin_epoch: Callable[..., None], loop: Any) -> None:
+    begin_epoch(loop)
+    with contextlib.suppress(Exception):
+        _expect_steps(loop.trainer.estimated_stepping_batches - loop.trainer.global_step)
+
+
+def _from_trained_copy(collect: Callable[..., Any], launcher: Any, trainer: Any, results: Any) -> Any:
+    """With two cores a process, Lightning trains a copy of the trainer, and would save the untrained original."""
+    launcher._strategy = trainer.strategy
+    return collect(launcher, trainer, results)
