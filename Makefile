@@ -19,7 +19,7 @@ oldest_pins := torch==2.6.0 torch_xla==2.6.1
 # uv does not look among pyenv's versions by itself.
 find_python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python)),$(1))
 
-.PHONY: demo test test-slow lint bench soak
+.PHONY: demo test test-slow lint docs bench soak
 .PRECIOUS: .venv-%/.ready
 
 demo: $(VENV)/.demo
@@ -39,6 +39,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/.dev
+	$(VENV)/bin/python scripts/write_troubleshooting.py
 
 bench: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/bench.py $(ONLY)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import queue
 import re
+import subprocess
 import sys
 import time
 import uuid
@@ -53,7 +54,14 @@ def tagged(tag):
 
 def clean_environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("KAGGLE", "COLAB", "PYTEST_"))}
-    return {**inherited, "TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1", **extra}
+    return {
+        **inherited,
+        "TPU_SKIP_MDS_QUERY": "1",
+        "PJRT_DEVICE": "CPU",
+        "HF_HUB_OFFLINE": "1",
+        "TPU_MAGIC_TORCH_INDEX": "",
+        **extra,
+    }
 
 
 @dataclass
@@ -254,3 +262,31 @@ class Found:
     fix: str
     cores: list
     details: str
+
+
+def make_tpu(root, device="0x0063", count=8, subsystem="0x0000"):
+    """A made-up /sys and /dev. Returns the device files."""
+    nodes = []
+    for index in range(count + 1):
+        entry = root / f"sys/bus/pci/devices/0000:00:{index:02}.0"
+        entry.mkdir(parents=True)
+        # The last is Google's too, and a network card.
+        identity = {"vendor": "0x1ae0", "device": device if index < count else "0x0042", "subsystem_device": subsystem}
+        for name, value in identity.items():
+            (entry / name).write_text(value + "\n")
+        (entry / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{index + 10}")
+        if index < count:
+            nodes.append(root / (f"dev/accel{index}" if device in ("0x0027", "0x005e") else f"dev/vfio/{index + 10}"))
+            nodes[-1].parent.mkdir(parents=True, exist_ok=True)
+            nodes[-1].touch()
+    return nodes
+
+
+def tpu_magic(*arguments, cwd, stdin=None, python=sys.executable, **environment):
+    """Runs the command line, and checks that it leaves no process."""
+    tag = uuid.uuid4().hex
+    command = [python, "-m", "tpu_magic", *map(str, arguments)]
+    environment = clean_environment(**{TAG: tag}, **environment)
+    result = subprocess.run(command, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True)
+    assert tagged(tag) == []
+    return result

@@ -93,7 +93,13 @@ def _set_source(cell: dict[str, Any], lines: list[str]) -> None:
 
 
 def _add_setup(notebook: dict[str, Any], cells: list[CodeCell]) -> None:
-    setup: dict[str, Any] = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": [], "source": _SETUP}
+    setup: dict[str, Any] = {
+        "cell_type": "code",
+        "execution_count": None,
+        "metadata": {},
+        "outputs": [],
+        "source": _SETUP,
+    }
     if notebook.get("nbformat_minor", 0) >= 5:
         setup["id"] = "tpu-magic-setup"
     notebook["cells"].insert(cells[0].number - 1 if cells else len(notebook["cells"]), setup)

@@ -86,7 +86,9 @@ def _parsed(directory: Path, data: dict[str, Any]) -> Record:
         return [(int(step), float(value)) for step, value in rows]
 
     def diagnosis(raw: dict[str, Any]) -> Diagnosis:
-        return Diagnosis(cores=list(raw["cores"]), **{key: str(raw[key]) for key in ("code", "message", "fix", "details")})
+        return Diagnosis(
+            cores=list(raw["cores"]), **{key: str(raw[key]) for key in ("code", "message", "fix", "details")}
+        )
 
     killed = data["status"] == "running" and not is_alive(data["owner"])
     return Record(

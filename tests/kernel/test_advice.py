@@ -1,0 +1,90 @@
+import pytest
+
+LOOP = """%%tpu_train --cores {layout}
+model = tpu.replicate(nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step, x in enumerate(tpu.loader(torch.ones(28 * tpu.world_size - 1, 2), 2)):
+    {before}
+    optimizer.zero_grad()
+    loss = model(x).sum()
+    loss.backward()
+    {update}
+    {after}
+"""
+
+
+def run(kernel, layout="2", before="pass", update="xm.optimizer_step(optimizer)", after="pass"):
+    return kernel.run(LOOP.format(layout=layout, before=before, update=update, after=after))
+
+
+@pytest.mark.parametrize(
+    ("layout", "after"),
+    [("2x2", "torch_xla.sync(); loss.item()"), ("2", "if step % 5 == 0: loss.item()"), ("1", "tpu.log(loss=loss)")],
+)
+def test_a_clean_loop_gets_no_warning_and_a_split_of_its_time(kernel, layout, after):
+    cell = run(kernel, layout, after=after)
+    assert kernel.warnings() == {}
+    assert all(f" s {part}" in cell.summary for part in ("start-up", "compiling", "waiting for data", "training"))
+
+
+@pytest.mark.parametrize(
+    ("code", "change", "said"),
+    [
+        ("recompilation", {"before": "x = x.repeat(step + 1, 1)", "layout": "1"}, "line 4:  for step, x in"),
+        ("cpu-fallback", {"before": "x[x > 0]"}, "aten::nonzero, so every use cuts the graph and runs on the CPU.\n"),
+        ("cpu-fallback", {"after": "torch.nonzero(x)"}, "line 10:  torch.nonzero(x)"),
+        ("host-sync", {"after": "total = loss.item()"}, "line 10:  total = loss.item()"),
+        ("host-sync", {"after": "text = f'{loss:.2f}'", "layout": "1"}, "line 10:"),
+        ("straggler", {"after": "time.sleep(0.25 * tpu.rank)"}, "core 1 needs"),
+        ("weights-diverged", {"update": "optimizer.step()"}, "line 9:  optimizer.step()"),
+    ],
+)
+def test_each_warning_comes_once_with_its_line(kernel, code, change, said):
+    run(kernel, **change)
+    assert kernel.last("[warning.code for warning in run.warnings]") == [code]
+    assert said in kernel.warnings()[code].message
+
+
+def test_a_sharded_model_has_not_diverged(kernel):
+    kernel.run("""%%tpu_train
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+sharded = XlaFullyShardedDataParallel(nn.Linear(2, 2).to(tpu.device))
+optimizer = torch.optim.SGD(sharded.parameters(), 0.01)
+for x in tpu.loader(torch.ones(16, 2), 2):
+    optimizer.zero_grad()
+    sharded(x).sum().backward()
+    optimizer.step()
+""")
+    assert kernel.warnings() == {} and kernel.last("run.cores[0].steps") == 4
+
+
+def test_gather_seed_and_removed_calls(kernel):
+    cell = """%%tpu_train --seed {}
+import random
+class Note:
+    pass
+draws = [random.random(), np.random.rand(), torch.rand(1).item(), torch.rand(1, device=tpu.device).item()]
+everyone = tpu.gather({{"n": torch.ones(xm.get_ordinal() + 1).to(tpu.device), "note": Note(), "of": xm.xrt_world_size()}})
+seen = [(e["n"].tolist(), e["n"].device.type, type(e["note"]) is Note, e["of"]) for e in everyone]
+"""
+    summary = kernel.run(cell.format(5)).summary
+    assert kernel.value("seen") == [([1], "cpu", True, 2), ([1, 1], "cpu", True, 2)]
+    assert summary.count("xr.world_size()") == kernel.value("int(not hasattr(xm, 'xrt_world_size'))")
+    first = kernel.value("draws")
+    kernel.run(cell.format(5))
+    assert kernel.value("draws") == first
+    kernel.run(cell.format(6))
+    assert not set(kernel.value("draws")) & set(first)
+
+
+def test_the_compile_cache_has_a_folder_for_each_process_and_a_bound(kernel):
+    cache, cell = kernel.directory / ".tpu_magic/compile-cache", "%%tpu_train\n(torch.ones(2).to(tpu.device) + 1).cpu()"
+    kernel.run(cell)
+    assert not cache.exists()
+    kernel.run("%env TPU_MAGIC_COMPILE_CACHE=1")
+    assert "0 cache hits" in kernel.run(cell).summary
+    assert {path.parent.name for path in cache.glob("*/*")} == {"process-0", "process-1"}
+    kernel.set_limits(compile_cache=1)
+    kernel.run("%%tpu_train\npass")
+    kernel.run("del os.environ['TPU_MAGIC_COMPILE_CACHE']")
+    assert list(cache.glob("*/*")) == []

@@ -1,0 +1,137 @@
+import pytest
+
+DATA = """
+torch.manual_seed(0)
+inputs = torch.randn(16, 4)
+data = TensorDataset(inputs, inputs.sum(1, keepdim=True))
+def fingerprint(model):
+    return sum(p.detach().cpu().double().sum().item() for p in model.parameters())
+def report(model):
+    open(f"weights-{xr.global_ordinal()}", "w").write(repr(fingerprint(model)))
+model = nn.Linear(4, 1)
+"""
+ACCELERATE = """
+def train():
+    accelerator = Accelerator()
+    net, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(data, 2))
+    assert accelerator.is_local_main_process == accelerator.is_main_process
+    for x, y in loader:
+        optimizer.zero_grad()
+        accelerator.backward(F.mse_loss(net(x), y))
+        optimizer.step()
+    report(net)
+"""
+
+
+def check(kernel, cell, mode, layout="2"):
+    before = kernel.value("fingerprint(model)")
+    result = kernel.run(f"%%tpu_train --cores {layout}\n{cell}")
+    weights = [float((kernel.directory / f"weights-{rank}").read_text()) for rank in range(2)]
+    assert weights[0] == weights[1] == kernel.value("fingerprint(model)") != before
+    assert kernel.last("[core.steps for core in run.cores], len(run.metrics['loss'])".join("()")) == ([4, 4], 4)
+    assert f"mode {mode} (chosen by auto)" in result.summary and kernel.warnings() == {}
+    return result
+
+
+@pytest.mark.parametrize("layout", ["2", "1x2"])
+@pytest.mark.parametrize(
+    ("call", "mode"), [("train()", "cores"), ("notebook_launcher(train, num_processes=8)", "once")]
+)
+def test_accelerate(kernel, call, mode, layout):
+    kernel.run(DATA + "from accelerate import Accelerator, notebook_launcher" + ACCELERATE)
+    check(kernel, call, mode, layout)
+
+
+def test_hugging_face_trainer(kernel):
+    kernel.run(f"""{DATA}
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
+config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+model = BertForSequenceClassification(config)
+rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(16)]
+class Slowly(TrainerCallback):
+    def on_step_end(self, *args, **kwargs): time.sleep(0.3)
+""")
+    cell = """
+arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, learning_rate=0.01)
+Trainer(model, arguments, train_dataset=rows, callbacks=[Slowly]).train()
+report(model)
+"""
+    assert "adamw_torch" in check(kernel, cell, "cores").summary
+    assert any("step 2/4" in html or "step 3/4" in html for html in kernel.drawn)
+    kernel.run("arguments = TrainingArguments('out', use_cpu=True)")
+    _, found = kernel.fail("%%tpu_train\nTrainer(model, arguments, train_dataset=rows).train()")
+    assert found.code == "cannot-send" and "`arguments`" in found.message and "inside the `%%tpu_train`" in found.fix
+
+
+@pytest.mark.parametrize(("package", "layout"), [("lightning", "2"), ("pytorch_lightning", "1x2")])
+def test_lightning_trainer(kernel, package, layout):
+    kernel.run(f"""{DATA}
+import {package} as L
+class Regression(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+    def training_step(self, batch):
+        time.sleep(0.3)
+        return F.mse_loss(self.layer(batch[0]), batch[1])
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+    def on_train_end(self):
+        report(self)
+model = Regression()
+""")
+    cell = "L.Trainer(accelerator='tpu', max_epochs=1, logger=False).fit(model, DataLoader(data, 2))"
+    check(kernel, cell, "once", layout)
+    assert any("step 2/4" in html or "step 3/4" in html for html in kernel.drawn)
+    assert kernel.fail(f"%%tpu_train --mode cores\n{cell}")[1].code == "nested-spawn"
+
+
+def test_fabric(kernel):
+    kernel.run(DATA)
+    cell = """
+from lightning import Fabric
+def train(fabric):
+    net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for x, y in fabric.setup_dataloaders(DataLoader(data, 2)):
+        optimizer.zero_grad()
+        fabric.backward(F.mse_loss(net(x), y))
+        optimizer.step()
+    report(net)
+Fabric(accelerator="tpu").launch(train)
+"""
+    check(kernel, cell, "once")
+
+
+def test_distributed_data_parallel(kernel):
+    kernel.run(DATA)
+    cell = """
+torch.distributed.init_process_group("xla", init_method="xla://")
+model = nn.parallel.DistributedDataParallel(model.to(tpu.device), gradient_as_bucket_view=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in tpu.loader(data, 2):
+    optimizer.zero_grad()
+    F.mse_loss(model(x), y).backward()
+    optimizer.step()
+report(model)
+"""
+    check(kernel, cell, "cores")
+    assert kernel.value("type(model).__name__") == "Linear"
+
+
+def test_spmd_is_one_step_stream_over_all_devices(kernel):
+    kernel.run(DATA + "before = fingerprint(model)")
+    cell = kernel.run("""%%tpu_train --cores 4
+import torch_xla.distributed.spmd as xs
+xr.use_spmd()
+devices = xr.global_runtime_device_count()
+mesh = xs.Mesh(range(devices), (devices,), ("data",))
+optimizer = torch.optim.SGD(tpu.replicate(model).parameters(), 0.1)
+for x, y in tpu.loader(data, 8):
+    xs.mark_sharding(x, mesh, ("data", None))
+    optimizer.zero_grad()
+    F.mse_loss(model(x), y).backward()
+    optimizer.step()
+""")
+    assert kernel.value("devices, fingerprint(model) != before") == (4, True)
+    assert kernel.last("[core.steps for core in run.cores], run.warnings".join("()")) == ([2], [])
+    assert "mode spmd (chosen by auto)" in cell.summary and "4 devices" in cell.html and "core 0" not in cell.html

@@ -1,0 +1,92 @@
+import json
+import os
+import signal
+import stat
+
+import nbformat
+from harness import tpu_magic, until
+
+from tpu_magic.record.store import prune
+
+
+def test_a_run_can_be_read_after_its_kernel_was_killed(new_kernel, tmp_path):
+    first = new_kernel()
+    first.start("""%%tpu_train --cores 2
+import time, torch
+torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1).step()
+tpu.log(score=float("nan"))
+print("my last words", tpu.rank)
+time.sleep(999)
+""")
+    until(lambda: any("line 6" in path.read_text() for path in tmp_path.glob(".tpu_magic/runs/*/run.json")))
+    os.kill(first.pid, signal.SIGKILL)
+    second = new_kernel()
+    setup = "%tpu_setup --device cpu --cores 1"
+    assert "its kernel was killed or restarted after" in second.run(setup).summary
+    assert "was killed" not in second.run(setup).summary and "killed" in second.run("%tpu_runs").summary
+    full = second.run("%tpu_runs last")
+    assert all(
+        part in full.summary for part in ("1 step", "my last words 1", "time.sleep(999)", "score: nan", "torch_xla: ")
+    )
+    assert full.html.count("<svg") == 2
+
+
+def test_what_differed_from_the_last_good_run_and_a_damaged_record(kernel):
+    kernel.run("def rate():\n    return 1")
+    kernel.run("%%tpu_train\nx = 1 / rate()")
+    good = kernel.last("run.id")
+    kernel.run("def rate():\n    return 0")
+    kernel.fail("%%tpu_train --seed 3\nx = 1 / rate()  # <b>")
+    bad, runs = kernel.last("run.id"), kernel.directory / ".tpu_magic/runs"
+    record = json.loads((runs / good / "run.json").read_text())
+    for name, content in (("0000", "{"), ("0001", json.dumps({**record, "cores": 3})), ("0002", '{"format": 99}')):
+        (runs / f"20200101-000000-{name}").mkdir()
+        (runs / f"20200101-000000-{name}/run.json").write_text(content)
+    table = tpu_magic("runs", cwd=kernel.directory).stdout
+    assert table.count("damaged") == 3 and "newer tpu_magic" in table and table.index(bad) < table.index(good)
+    cell = kernel.run(f"%tpu_runs {bad[-9:]}")
+    assert all(part in cell.summary for part in (good, "--seed: not set -> 3", "-    return 1\n+    return 0"))
+    assert "# &lt;b&gt;" in cell.html and "no run matches" in kernel.attempt("%tpu_runs nonsense").text
+    assert all(stat.S_IMODE(path.stat().st_mode) & 0o77 == 0 for path in (runs, runs / bad, *(runs / bad).iterdir()))
+
+
+def test_the_export_has_the_evidence_and_no_secret_or_data(kernel):
+    secrets = ["plain-words-from-the-environment", "hf_" + "aB3" * 11, "Zx81Kq02LmNp77Qw", "hunter2hunter2"]
+    kernel.run(f"""
+os.environ["MY_API_TOKEN"], os.environ["MY_HOBBY"] = {secrets[0]!r}, "knitting"
+private_data = "patient zero"
+def helper(password={secrets[3]!r}):
+    raise ValueError("``` broken with " + password)
+""")
+    kernel.fail(f"""%%tpu_train
+key, size = {secrets[1]!r}, len(private_data)
+print("using", os.environ["MY_API_TOKEN"], "and api_key=" + {secrets[2][::-1]!r}[::-1])
+helper()
+""")
+    kernel.run("del os.environ['MY_API_TOKEN']\n%tpu_runs --export report.ipynb\n%tpu_runs last --export report.ipynb")
+    text = (kernel.directory / "report.ipynb").read_text()
+    nbformat.validate(nbformat.reads(text, 4))
+    assert all(
+        part in text for part in ("user-error", "def helper", "Traceback", "using [masked]", "PJRT_DEVICE", "torch: ")
+    )
+    assert not [secret for secret in (*secrets, "patient zero", "knitting") if secret in text]
+    (kernel.directory / "mine.ipynb").write_text("precious")
+    assert "not an earlier report" in kernel.attempt("%tpu_runs --export mine.ipynb").text
+
+
+def test_a_home_that_cannot_be_written_costs_only_the_record(kernel):
+    (kernel.directory / ".tpu_magic").write_text("a file, which stops root too")
+    cell = kernel.run("%%tpu_train\nprint('hello')\ntpu.checkpoint(1)\nresult = 1")
+    assert kernel.value("result") == 1 and "not being recorded" in cell.summary and "hello" in cell.stdout
+
+
+def test_records_are_bounded_and_named_checkpoints_stay(kernel):
+    kernel.run("%%tpu_train --name mine\ntpu.checkpoint(1)")
+    home = kernel.directory / ".tpu_magic"
+    (oldest,) = home.glob("runs/*")
+    kernel.run("%%tpu_train\nfor i in range(40_000):\n    print('x' * 99, i)\n    if i % 4000 == 0: time.sleep(0.1)")
+    newest = home / "runs" / kernel.last("run.id")
+    assert sum(path.stat().st_size for path in newest.iterdir()) < 2 * 1.1 * 2**20
+    assert " 39999\n" in kernel.run("%tpu_runs last").summary
+    prune(newest, most_runs=1)
+    assert newest.exists() and not oldest.exists() and list(home.glob("checkpoints/mine/*.pt"))

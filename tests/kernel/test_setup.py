@@ -1,0 +1,100 @@
+import pytest
+from harness import SESSION, is_alive, make_tpu, until
+
+
+def test_the_checklist_and_a_second_setup_that_starts_nothing(kernel):
+    first = kernel.run("%tpu_setup --device cpu --cores 3").summary
+    assert all(f"✓ {stage}" in first for stage in ("Import", "Start the runtime", "Compute", "All-reduce"))
+    launcher = kernel.launcher().pid
+    second = kernel.run("%tpu_setup --device cpu --cores 3").summary
+    assert "proven already" in second and kernel.launcher().pid == launcher
+    assert "No problems found" in kernel.run("%tpu_doctor").stdout
+    assert "no-tpu" in kernel.attempt("%tpu_setup --device tpu").traceback
+    kernel.run("%tpu_setup --device cpu --cores 2")
+
+
+def test_an_import_that_hangs_gives_its_stack_and_can_be_interrupted(new_kernel, tmp_path):
+    (tmp_path / "blocker").mkdir()
+    (tmp_path / "blocker/sitecustomize.py").write_text(
+        "import sys, time\nclass Blocker:\n    def find_spec(name, *_):\n        if name == 'numpy':\n"
+        "            open('blocked', 'w')\n            time.sleep(999)\nsys.meta_path.insert(0, Blocker)\n"
+    )
+    kernel = new_kernel()
+    kernel.run(f"%env PYTHONPATH={tmp_path}/blocker")
+    cell = kernel.start("%tpu_setup --device cpu")
+    until((tmp_path / "blocked").exists)
+    launcher = kernel.launcher().pid
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell).ename == "KeyboardInterrupt" and not is_alive(launcher)
+    cell = kernel.attempt("%tpu_setup --device cpu --timeout 6")
+    assert cell.ename == "SetupError" and "startup-timeout" in cell.traceback and "✗ Import" in cell.summary
+    assert "sitecustomize.py, line 6:  time.sleep(999)" in cell.traceback and kernel.launcher() is None
+
+
+def test_the_guard(new_kernel):
+    # No such device exists, so anything that starts the runtime for it fails in another way than the guard does.
+    kernel = new_kernel(PJRT_DEVICE="STANDIN")
+    kernel.run("from tpu_magic.xla.guard import Guard\nguard = Guard()\nguard.arm()")
+    kernel.run("import os, torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr")
+    seizing = [
+        "torch_xla.device()",
+        "xr.world_size()",
+        "xm.is_master_ordinal()",
+        "torch.nn.Linear(1, 1).to('xla')",
+        "torch.tensor([1], device=torch.device('xla'))",
+        "torch.full((1,), 2.0, device='xla')",
+        "torch.randn(1, device='xla:0')",
+    ]
+    for line in seizing:
+        assert "put `%%tpu_train` at the top" in kernel.attempt(line).traceback, line
+    assert kernel.value("torch_xla._XLAC._xla_runtime_is_initialized()") is False
+    kernel.run("guard.disarm()\nassert torch_xla._XLAC._xla_get_devices.__name__ != '_refuse'\nguard.arm()")
+    kernel.run("w = torch.tensor([1.0], requires_grad=True)\n(w * 3).to('cpu').sum().backward()")
+    kernel.run("@torch.jit.script\ndef scripted():\n    return torch.tensor([2])")
+    assert kernel.value("w.grad.item(), scripted().item(), guard.disarm()") == (3, 2, False)
+    assert kernel.run("!echo $PJRT_DEVICE").stdout.strip() == "STANDIN"
+    for line in seizing:
+        assert kernel.attempt(line).ename == "SetupError", line
+
+
+@pytest.mark.parametrize("how", ["button", "magic"])
+def test_a_kernel_that_has_the_chips_restarts_and_keeps_its_variables(new_kernel, tmp_path, how):
+    node = make_tpu(tmp_path / "root")[0]
+    kernel = new_kernel()
+    kernel.run("""
+import numpy as np
+class Box:
+    def scaled(self): return self.data.sum() * SCALE
+SCALE, box, stream, i = 2, Box(), (n for n in [1]), 5
+box.data = data = np.ones(100_000)
+""")
+    kernel.run(f"def xla_device(): return open({str(node)!r})")
+    kernel.run(f"held = [__import__('os').open({str(node)!r}, 0)]\ndel xla_device")
+    # Held as it is, setup stops before it could start anything for the made-up TPU.
+    kernel.run(f"{SESSION}.root = __import__('pathlib').Path({str(tmp_path / 'root')!r})")
+    cell = kernel.attempt("%tpu_setup --no-install")
+    assert "kernel-holds-device" in cell.traceback and "Cell 3 probably took the chips" in cell.traceback
+    assert "would end this batch run" in kernel.attempt("%tpu_reset --kernel", attended=False).text
+    if how == "button":
+        kernel.click("Restart kernel")
+    else:
+        assert "stream (TypeError" in kernel.attempt("%tpu_reset --kernel").traceback
+    until(lambda: not is_alive(kernel.pid), "the kernel to exit")
+    kernel.restart(now=True)
+    summary = kernel.run("%load_ext tpu_magic\nSCALE = 3\n%tpu_setup --device cpu --cores 1").summary
+    assert "Not restored: stream (TypeError" in summary and "SCALE (set again" in summary
+    assert kernel.value("float(box.scaled()), box.data is data, type(box) is Box, i") == (300_000, True, True, 5)
+
+
+def test_the_cell_that_takes_the_chips_is_named_at_once(new_kernel, tmp_path):
+    node = make_tpu(tmp_path)[0]
+    kernel = new_kernel()
+    kernel.run(f"""
+from tpu_magic.host.chips import find_chips
+from tpu_magic.kernel.chip_watch import ChipWatch
+{SESSION}.chips = find_chips(__import__('pathlib').Path.cwd())
+ChipWatch(get_ipython(), {SESSION}).start()
+""")
+    assert kernel.run("innocent = 1").stdout == ""
+    assert kernel.run(f"held = open({str(node)!r})").stdout.startswith("Cell 4 took the chips: `held = open(")
+    assert "Restart kernel" in kernel.buttons
