@@ -28,8 +28,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST)
 
-test-slow: $(VENV)/.dev
-	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" $(VENV)/bin/python -m pytest -m slow
+test-slow: $(VENV)/.dev .venv-colab/.ready
+	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" TEST_DEADLINE=1800 $(VENV)/bin/python -m pytest -m slow
 
 # test-colab, test-kaggle, test-oldest
 test-%: .venv-%/.ready

@@ -1,0 +1,254 @@
+"""Measures each figure beside its peers, interleaved, in real kernels. Arguments choose benchmarks by name."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from harness import IMPORTS, Kernel
+
+from tpu_magic.cli import main as command_line
+
+GIB = 2**30
+# The peer: the stock xmp.spawn on the same virtual cores, with none of our hooks.
+BARE = """
+import multiprocessing
+from tpu_magic.wire.job import Layout
+from tpu_magic.xla import virtual
+def entry(index):
+    together.wait()  # or one process of the pool could take two turns
+    work(index)
+def bare(cores):
+    global together
+    together = multiprocessing.get_context("fork").Barrier(cores)
+    virtual.plug_in(Layout("cpu", cores))
+    xmp.spawn(entry, start_method="fork")
+"""
+ONE_OP = """
+def work(index):
+    {first}
+    (torch.ones(2).to(torch_xla.device()) + 1).cpu()
+    open(f"time-{{index}}", "w").write(str(time.monotonic()))
+"""
+STEPS = """
+def work(index):
+    device = torch_xla.device()
+    model = nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.ReLU())]).to(device)
+    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(32, 64).to(device)
+    for step in range(520):
+        if step == 20:
+            start = time.monotonic()
+        optimizer.zero_grad()
+        loss = model(x).pow(2).mean()
+        loss.backward()
+        optimizer.step()
+        torch_xla.sync()
+    open(f"time-{index}", "w").write(str(500 / (time.monotonic() - start)))
+"""
+# All that we add to one step, around calls that do nothing.
+HOOKS = """%%tpu_train --cores 2 --out cost
+from tpu_magic.worker.seat import current
+from tpu_magic.xla import hooks
+def nothing(*args, **kwargs): pass
+hooks.implementations["all_reduce"] = nothing
+backward, marker, counted = hooks._watch_backward(nothing), hooks._watch_marker(nothing), torch.compiler.disable(hooks._count_step)
+loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
+optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), current()
+torch_xla.sync()
+start = time.thread_time()
+for _ in range(20_000):
+    hooks._fetch_batch(seat, nothing)
+    backward(loss)
+    xm.all_reduce("sum", gradients)
+    counted(optimizer)
+    marker()
+cost = (time.thread_time() - start) / 20_000 * 1e6
+"""
+
+
+def compare(unit: str, rounds: int, **sides: Callable[[], float]) -> list[float]:
+    """The first round warms up and is dropped."""
+    results = [[measure() for measure in sides.values()] for _ in range(rounds + 1)][1:]
+    columns = list(zip(*results, strict=True))
+    for name, values in zip(sides, columns, strict=True):
+        spread = f"{min(values):.4g} to {max(values):.4g}"
+        print(
+            f"  {name.replace('_', ' '):<26}{statistics.median(values):.4g} {unit}  ({spread}, n={rounds})", flush=True
+        )
+    return [statistics.median(values) for values in columns]
+
+
+class Bench:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.ours, self.peer = Kernel(directory), Kernel(directory)
+        self.ours.run(f"%load_ext tpu_magic\n%tpu_setup --device cpu\n{IMPORTS}")
+        self.peer.run(IMPORTS + BARE)
+
+    def _written(self, kernel: Kernel, code: str) -> list[float]:
+        for path in self.directory.glob("time-*"):
+            path.unlink()
+        kernel.run(code)
+        return [float(path.read_text()) for path in self.directory.glob("time-*")]
+
+    def _until_written(self, kernel: Kernel, code: str) -> float:
+        start = time.monotonic()
+        return max(self._written(kernel, code)) - start
+
+    def _start(self, first: str) -> dict[str, Callable[[], float]]:
+        for kernel in (self.ours, self.peer):
+            kernel.run(first + ONE_OP.format(first=first))
+        return {
+            "watched": lambda: self._until_written(self.ours, "%%tpu_train\nwork(tpu.rank)"),
+            "bare_fork": lambda: self._until_written(self.peer, "bare(8)"),
+        }
+
+    def warm_start(self) -> None:
+        sides = self._start("pass")
+        ours, bare = compare("s", 15, **sides)
+        (self.directory / "train.py").write_text(IMPORTS + BARE + ONE_OP.format(first="pass") + "bare(8)")
+        sides = {
+            "watched": sides["watched"],
+            "python": lambda: self._until_written(self.peer, f"!{sys.executable} train.py"),
+        }
+        again, script = compare("s", 3, **sides)
+        print(f"  {ours / bare:.2f} x the bare fork; {script / again:.1f} x faster than !python")
+
+    def transformers_start(self) -> None:
+        ours, bare = compare("s", 9, **self._start("from transformers import BertModel, Trainer"))
+        print(f"  {ours / bare:.2f} x the bare fork")
+
+    def throughput(self) -> None:
+        for kernel in (self.ours, self.peer):
+            kernel.run(STEPS)
+        ours, bare = compare(
+            "steps/s",
+            9,
+            watched=lambda: statistics.mean(self._written(self.ours, "%%tpu_train --cores 2\nwork(tpu.rank)")),
+            unwatched=lambda: statistics.mean(self._written(self.peer, "bare(2)")),
+        )
+        print(f"  {ours / bare:.1%} of unwatched")
+
+    def hooks(self) -> None:
+        compare("µs a step", 5, hooks=lambda: self.ours.run(HOOKS) and self.ours.value("cost"))
+
+    def kernel_cpu(self) -> None:
+        cell = self.ours.start("""%%tpu_train
+model = tpu.replicate(nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    xm.optimizer_step(optimizer)
+""")
+        self.ours.until(lambda: self.ours.dashboard.count("with 4 workers") == 8 and "<svg" in self.ours.dashboard)
+        process, redraws = psutil.Process(self.ours.pid), []
+
+        def share() -> float:
+            start, used, drawn = time.monotonic(), sum(process.cpu_times()[:2]), len(self.ours.drawn)
+            self.ours.until(lambda: time.monotonic() > start + 5)
+            redraws.append((len(self.ours.drawn) - drawn) / (time.monotonic() - start))
+            return 100 * (sum(process.cpu_times()[:2]) - used) / (time.monotonic() - start)
+
+        compare("% of a CPU", 4, kernel=share)
+        print(f"  {statistics.median(redraws):.1f} redraws a second")
+        self.ours.manager.interrupt_kernel()
+        self.ours.finish(cell)
+
+    def _ram_after_reading(self, name: str) -> float:
+        cell = self.ours.start(f"%%tpu_train\n{name}.sum()\ntpu.gather(0)\nprint('read')\ntime.sleep(999)")
+        self.ours.until(lambda: "read" in cell.stdout, during=cell)
+        total = sum(process.memory_full_info().pss for process in self.ours.workers())
+        self.ours.manager.interrupt_kernel()
+        self.ours.finish(cell)
+        return total / GIB
+
+    def large_data(self) -> None:
+        send = "%%tpu_train\nlen({})\nopen(f'time-{{tpu.rank}}', 'w').write(str(time.monotonic()));"
+        copy = "start = time.monotonic(); copy = np.asarray(data).copy(); took = time.monotonic() - start; del copy"
+        for make in ("np.ones(2**27)", "torch.ones(2**28)", "np.ones(5 * 2**27)"):
+            print(f" {make}")
+            self.ours.run(f"small, data = np.ones(1), {make}")
+            print(
+                f"  extra RAM                 {self._ram_after_reading('data') - self._ram_after_reading('small'):.2f} GiB"
+            )
+            with_data, without, one_copy = compare(
+                "s",
+                3,
+                start_with_it=lambda: self._until_written(self.ours, send.format("data")),
+                start_without=lambda: self._until_written(self.ours, send.format("small")),
+                one_copy=lambda: self.ours.run(copy) and self.ours.value("took"),
+            )
+            print(f"  {(with_data - without) / one_copy:.2f} x one copy")
+            self.ours.run("del data")
+
+    def reactions(self) -> None:
+        kernel, mark = self.ours, "open('time-0', 'w').write(str(time.monotonic()))"
+
+        def since_mark() -> float:
+            return time.monotonic() - float((self.directory / "time-0").read_text())
+
+        def error() -> float:
+            kernel.attempt(f"%%tpu_train\nif tpu.rank == 3:\n    {mark}\n    1 / 0\nxm.rendezvous('x')")
+            return since_mark()
+
+        def deadlock() -> float:
+            self._cell = kernel.start(
+                f"%%tpu_train\nif tpu.attempt == 2:\n    print('again')\nelif tpu.rank == 3:\n    {mark}\n"
+                "else:\n    xm.rendezvous('x')"
+            )
+            kernel.until(lambda: "Reset and retry" in kernel.buttons, during=self._cell)
+            return since_mark()
+
+        def retry() -> float:
+            start = time.monotonic()
+            kernel.click("Reset and retry")
+            kernel.until(lambda: "again" in self._cell.stdout)
+            took = time.monotonic() - start
+            kernel.finish(self._cell)
+            return took
+
+        compare("s", 3, exception_to_message=error, deadlock_to_alarm=deadlock, click_to_first_line=retry)
+
+    def small_things(self) -> None:
+        def timed(kernel: Kernel, line: str) -> float:
+            kernel.run(f"import time\nstart = time.monotonic()\n{line}\ntook = time.monotonic() - start")
+            return float(kernel.value("took * 1000"))
+
+        def load() -> float:
+            kernel = Kernel(self.directory)
+            try:
+                return timed(kernel, "%load_ext tpu_magic")
+            finally:
+                kernel.close()
+
+        compare("ms", 5, load_ext=load, second_setup=lambda: timed(self.ours, "%tpu_setup --device cpu"))
+
+    def explain(self) -> None:
+        line = "[rank3]: \x1b[32mINFO\x1b[0m step 1200 of torch_xla training, loss 0.31, process memory fine\r\n"
+        for megabytes in (10, 100):
+            (self.directory / "log").write_text(line * (megabytes * 10**6 // len(line)))
+            start = time.monotonic()
+            command_line(["explain", str(self.directory / "log")])
+            print(f"  {megabytes} MB: {time.monotonic() - start:.1f} s")
+
+
+def main(names: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        bench = Bench(Path(directory))
+        try:
+            for name in names or [name for name in vars(Bench) if not name.startswith("_")]:
+                print(name, flush=True)
+                getattr(bench, name)()
+        finally:
+            bench.ours.close()
+            bench.peer.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

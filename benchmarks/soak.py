@@ -1,0 +1,136 @@
+"""Abuses one kernel with random faults, each followed by a good run, and checks that nothing builds up."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import random
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+from harness import IMPORTS, Kernel
+
+from tpu_magic.units import MIB
+
+CELL = """%%tpu_train --on-hang stop
+batches = iter(DataLoader(range(9), num_workers=1))
+tpu.gather(None)
+if tpu.rank == {rank}:
+    {fault}
+total = sum(tpu.gather(tpu.rank + int(payload[0])))
+"""
+# The line, and the status and code that it must give.
+FAULTS = {
+    "success": ("pass", "succeeded", None),
+    "exception": ("1 / 0", "failed", "user-error"),
+    "segfault": ("__import__('ctypes').string_at(0)", "failed", "core-crashed"),
+    "SIGKILL": ("os.kill(os.getpid(), signal.SIGKILL)", "failed", "core-crashed"),
+    "SIGSTOP": ("os.kill(os.getpid(), signal.SIGSTOP)", "hung", "stall"),
+    "deadlock": ("xm.rendezvous('alone')", "hung", "collective-mismatch"),
+    "Interrupt": ("time.sleep(999)", "stopped", "stopped"),
+    "launcher killed": ("print('now'); time.sleep(999)", "failed", "core-crashed"),
+}
+CORES = 4
+ALLOWED_GROWTH = 20 * MIB
+
+
+def footprint(kernel: Kernel) -> tuple[dict[str, int], int]:
+    process = psutil.Process(kernel.pid)
+    kernel.run("__import__('gc').collect();")
+    counts = {"descriptors": process.num_fds(), "threads": process.num_threads(), "widgets": len(kernel.widgets)}
+    return counts, process.memory_info().rss
+
+
+def cycle(kernel: Kernel, name: str, chance: random.Random) -> None:
+    (fault, status, code), rank = FAULTS[name], chance.randrange(CORES)
+    before = kernel.last("run and run.id")
+    cell = kernel.start(CELL.format(rank=rank, fault=fault))
+    if name == "Interrupt":
+        kernel.until(lambda: cell.messages >= 2)  # the kernel ignores an interrupt until the cell has begun
+        time.sleep(0.02 + chance.random() * 0.8)
+        kernel.manager.interrupt_kernel()
+    elif name == "launcher killed":
+        kernel.until(lambda: "now" in cell.stdout, during=cell)
+        kernel.launcher().kill()
+    kernel.finish(cell)
+    found = kernel.last("(run.status, run.diagnosis and run.diagnosis.code, run.diagnosis and run.diagnosis.cores)")
+    if name == "Interrupt":
+        early = kernel.last("run.id") == before or found[:2] == ("stopped", None)
+        assert cell.ename == "KeyboardInterrupt" and (early or found[0] == "stopped"), (found, cell.text)
+    else:
+        cores = {"success": None, "launcher killed": []}.get(name, [rank])
+        assert found == (status, code, cores), (name, found, cell.text)
+    assert kernel.workers() == [], name
+    kernel.run("total = None")
+    kernel.run(CELL.format(rank=0, fault="pass"))
+    assert kernel.value("total") == 10 and kernel.workers() == [], name
+    kernel.cells.clear()
+    kernel.drawn.clear()
+
+
+def random_faults(kernel: Kernel, cycles: int, seed: int) -> None:
+    chance = random.Random(seed)
+    kernel.set_limits(mismatch=1, idle=2.5)
+    kernel.run("payload = np.ones(10**6)")
+    # Each kind once before the baseline, so that imports and caches do not count as growth.
+    names = [*FAULTS, *(chance.choice(list(FAULTS)) for _ in range(cycles - len(FAULTS)))]
+    for number, name in enumerate(names, start=1):
+        cycle(kernel, name, chance)
+        if number == len(FAULTS):
+            counts, ram = footprint(kernel)
+        if number % 25 == 0:
+            print(f"  {number} cycles", flush=True)
+    counts_after, ram_after = footprint(kernel)
+    print(f"{len(names)} cycles, all diagnosed rightly: {dict(Counter(names))}")
+    print(f"Kernel: {counts} -> {counts_after}; RAM {(ram_after - ram) / MIB:+.1f} MiB")
+    assert counts_after == counts and ram_after - ram < ALLOWED_GROWTH
+
+
+def a_million_steps(kernel: Kernel) -> None:
+    kernel.set_limits()
+    _, ram = footprint(kernel)
+    cell = kernel.run("""%%tpu_train --cores 1
+class Idle(torch.optim.Optimizer):
+    def step(self): pass
+optimizer = Idle([nn.Parameter(torch.ones(1))], {})
+for step in range(10**6):
+    optimizer.step()
+    tpu.log(value=step)
+    print("step", step)
+""")
+    growth, saved = footprint(kernel)[1] - ram, len(cell.stdout) + len(cell.html)
+    print(f"A million steps: the kernel grew {growth / MIB:.1f} MiB, and the cell saves {saved / 1024:.0f} KiB")
+    assert kernel.last("(run.cores[0].steps, run.metrics['value'][-1])") == (10**6, (10**6, 999_999))
+    assert growth < 2 * ALLOWED_GROWTH and saved < MIB
+
+
+def two_kernels(kernel: Kernel, other: Kernel) -> None:
+    cell = kernel.start("%%tpu_train\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)")
+    kernel.until(lambda: "up" in cell.stdout, during=cell)
+    other.run("%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2")
+    other.fail("%%tpu_train\n1 / 0")
+    assert "running" in other.run("%tpu_runs").summary
+    other.run("%unload_ext tpu_magic")
+    (kernel.directory / "go").touch()
+    assert kernel.finish(cell).status == "ok"
+    print("Two kernels in one folder: neither disturbed the other")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cycles", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        kernel, other = (stack.enter_context(contextlib.closing(Kernel(Path(folder)))) for _ in range(2))
+        kernel.run(f"%load_ext tpu_magic\n%tpu_setup --device cpu --cores {CORES}\n{IMPORTS}")
+        random_faults(kernel, options.cycles, options.seed)
+        a_million_steps(kernel)
+        two_kernels(kernel, other)
+
+
+if __name__ == "__main__":
+    main()
