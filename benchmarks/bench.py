@@ -38,9 +38,9 @@ def work(index):
 STEPS = """
 def work(index):
     device = torch_xla.device()
-    model = nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.ReLU())]).to(device)
+    model = nn.Sequential(*[layer for _ in range(13) for layer in (nn.Linear(64, 64), nn.ReLU())]).to(device)
     optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(32, 64).to(device)
-    for step in range(520):
+    for step in range(320):
         if step == 20:
             start = time.monotonic()
         optimizer.zero_grad()
@@ -48,7 +48,7 @@ def work(index):
         loss.backward()
         optimizer.step()
         torch_xla.sync()
-    open(f"time-{index}", "w").write(str(500 / (time.monotonic() - start)))
+    open(f"time-{index}", "w").write(str(300 / (time.monotonic() - start)))
 """
 # All that we add to one step, around calls that do nothing.
 HOOKS = """%%tpu_train --cores 2 --out cost
@@ -56,7 +56,8 @@ from tpu_magic.worker.seat import current
 from tpu_magic.xla import hooks
 def nothing(*args, **kwargs): pass
 hooks.implementations["all_reduce"] = nothing
-backward, marker, counted = hooks._watch_backward(nothing), hooks._watch_marker(nothing), torch.compiler.disable(hooks._count_step)
+backward, marker = hooks._watch_backward(nothing), hooks._watch_marker(nothing)
+counted = torch.compiler.disable(hooks._count_step)
 loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
 optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), current()
 torch_xla.sync()
@@ -128,7 +129,7 @@ class Bench:
             kernel.run(STEPS)
         ours, bare = compare(
             "steps/s",
-            9,
+            15,
             watched=lambda: statistics.mean(self._written(self.ours, "%%tpu_train --cores 2\nwork(tpu.rank)")),
             unwatched=lambda: statistics.mean(self._written(self.peer, "bare(2)")),
         )
@@ -174,9 +175,8 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
         for make in ("np.ones(2**27)", "torch.ones(2**28)", "np.ones(5 * 2**27)"):
             print(f" {make}")
             self.ours.run(f"small, data = np.ones(1), {make}")
-            print(
-                f"  extra RAM                 {self._ram_after_reading('data') - self._ram_after_reading('small'):.2f} GiB"
-            )
+            extra = self._ram_after_reading("data") - self._ram_after_reading("small")
+            print(f"  extra RAM                 {extra:.2f} GiB")
             with_data, without, one_copy = compare(
                 "s",
                 3,

@@ -64,7 +64,8 @@ import random
 class Note:
     pass
 draws = [random.random(), np.random.rand(), torch.rand(1).item(), torch.rand(1, device=tpu.device).item()]
-everyone = tpu.gather({{"n": torch.ones(xm.get_ordinal() + 1).to(tpu.device), "note": Note(), "of": xm.xrt_world_size()}})
+mine = torch.ones(xm.get_ordinal() + 1).to(tpu.device)
+everyone = tpu.gather({{"n": mine, "note": Note(), "of": xm.xrt_world_size()}})
 seen = [(e["n"].tolist(), e["n"].device.type, type(e["note"]) is Note, e["of"]) for e in everyone]
 """
     summary = kernel.run(cell.format(5)).summary

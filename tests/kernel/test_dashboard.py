@@ -113,11 +113,19 @@ def test_terminal_ipython(tmp_path):
     until(lambda: not tagged(str(tmp_path)), "the launcher to end")
 
 
-def test_a_fault_in_drawing_does_not_stop_the_training(kernel):
-    kernel.run("from tpu_magic.views import dashboard\nlive, dashboard.live = dashboard.live, None")
+@pytest.mark.parametrize(
+    ("broken", "activity"),
+    [
+        ("views.dashboard.live", "drawing"),
+        ("watch.sampler.Sampler.poll", "watching"),
+        ("record.writer.prune", "recording"),
+    ],
+)
+def test_a_fault_of_ours_does_not_stop_the_training(kernel, broken, activity):
+    kernel.run(f"import tpu_magic\nworking, tpu_magic.{broken} = tpu_magic.{broken}, None")
     cell = kernel.attempt("%%tpu_train\ntime.sleep(0.5)\nresult = 1")
-    kernel.run("dashboard.live = live")
-    assert kernel.value("result") == 1 and "had a fault while drawing" in cell.summary
+    kernel.run(f"tpu_magic.{broken} = working")
+    assert kernel.value("result") == 1 and f"had a fault while {activity}" in cell.summary
 
 
 def test_the_ram_limit_warns_and_then_stops_naming_the_workers(kernel):

@@ -18,7 +18,10 @@ tpu.log(score=float("nan"))
 print("my last words", tpu.rank)
 time.sleep(999)
 """)
-    until(lambda: any("line 6" in path.read_text() for path in tmp_path.glob(".tpu_magic/runs/*/run.json")))
+    records = ".tpu_magic/runs/*/run.json"
+    until(
+        lambda: any("line 6" in (text := path.read_text()) and '"score": [' in text for path in tmp_path.glob(records))
+    )
     os.kill(first.pid, signal.SIGKILL)
     second = new_kernel()
     setup = "%tpu_setup --device cpu --cores 1"

@@ -28,4 +28,5 @@ def test_the_command_line_passes_on_the_exit_status(tmp_path):
     result = tpu_magic("run", "--cores", 2, "my code/train.py", 5, cwd=tmp_path)
     assert result.returncode == 5 and result.stdout.endswith(" ['my code/train.py', '5'] train.py 7\n")
     assert "user-error" in tpu_magic("runs", cwd=tmp_path).stdout
+    assert "Dry run: nothing to do" in tpu_magic("setup", "--dry-run", "--device", "cpu", cwd=tmp_path).stdout
     assert tpu_magic("run", "--nonsense", "x.py", cwd=tmp_path).returncode == 2

@@ -98,3 +98,13 @@ ChipWatch(get_ipython(), {SESSION}).start()
     assert kernel.run("innocent = 1").stdout == ""
     assert kernel.run(f"held = open({str(node)!r})").stdout.startswith("Cell 4 took the chips: `held = open(")
     assert "Restart kernel" in kernel.buttons
+
+
+@pytest.mark.parametrize(("layout", "code"), [("'tpu', 2", "no-tpu"), ("'cpu', 4", "topology-env")])
+def test_a_runtime_with_the_wrong_device_or_too_few_cores_is_an_error(kernel, layout, code):
+    _, found = kernel.fail(f"""%%tpu_train
+from tpu_magic.wire.job import Layout
+from tpu_magic.xla.runtime import check_devices
+check_devices(Layout({layout}), tpu.world_size)
+""")
+    assert found.code == code

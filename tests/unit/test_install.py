@@ -53,7 +53,8 @@ def apply(request, tmp_path):
         wheel(tmp_path, name, version, requires)
     (tmp_path / "index").mkdir()
 
-    def run(plan, before="", index=(tmp_path / "index").as_uri()):
+    def run(plan, before="", index=None):
+        index = index or (tmp_path / "index").as_uri()
         environment = {k: v for k, v in clean_environment().items() if not k.startswith(("PIP_", "UV_"))}
         for tool in ("PIP", "UV"):
             environment.update({f"{tool}_FIND_LINKS": str(tmp_path), f"{tool}_INDEX_URL": index})
@@ -76,7 +77,8 @@ def test_nothing_changes_until_all_is_there(apply):
     assert "cannot be reached. Nothing was changed" in output and "Internet" in output and installed == untouched
     output, installed = apply(plan, "shutil.disk_usage = lambda _: shutil._ntuple_diskusage(1, 1, 0)")
     assert "free some disk space" in output and installed == untouched
-    interrupt = "import signal\nChecklist.note_activity = lambda self, _: self._pending.startswith({!r}) and signal.raise_signal(2)"
+    interrupt = "import signal\nChecklist.note_activity = lambda self, _: "
+    interrupt += "self._pending.startswith({!r}) and signal.raise_signal(2)"
     output, installed = apply(plan, interrupt.format("Download"))
     assert "KeyboardInterrupt" in output and installed == untouched
     # Once it has begun to change things, it finishes.

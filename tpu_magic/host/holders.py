@@ -12,7 +12,7 @@ import psutil
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.host.chips import Chips
-from tpu_magic.host.processes import MARKER, is_alive
+from tpu_magic.host.processes import is_alive, owner_of
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,7 @@ def find_holders(chips: Chips) -> list[Holder]:
         if node := node_held_by(pid, chips):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
-                owner = process.environ().get(MARKER, "").partition(":")[0]
-                holders.append(Holder(pid, shlex.join(process.cmdline())[:200], node, owner))
+                holders.append(Holder(pid, shlex.join(process.cmdline())[:200], node, owner_of(process)))
     return holders
 
 

@@ -80,7 +80,20 @@ def marked(wanted: Callable[[str], bool]) -> list[psutil.Process]:
 
 def strays() -> list[psutil.Process]:
     """Workers whose kernel is dead."""
-    return marked(lambda marker: not is_alive(marker.partition(":")[0]))
+    return [process for process in marked(lambda _: True) if is_stray(process)]
+
+
+def owner_of(process: psutil.Process) -> str:
+    """The identity of the kernel whose worker it is; empty for a stranger."""
+    with contextlib.suppress(psutil.Error, OSError):
+        # A pid means nothing outside its namespace, so a container's live kernel would look dead.
+        if os.readlink(f"/proc/{process.pid}/ns/pid") == os.readlink("/proc/self/ns/pid"):
+            return str(process.environ().get(MARKER, "")).partition(":")[0]
+    return ""
+
+
+def is_stray(process: psutil.Process) -> bool:
+    return bool(owner := owner_of(process)) and not is_alive(owner)
 
 
 def kill_until_gone(find: Callable[[], list[psutil.Process]], timeout: float) -> list[int]:

@@ -34,11 +34,14 @@ def _versions(_installed: str) -> dict[str, str]:
 
 def describe_request(request: Request, layout: Layout, mode: str, definitions: Iterable[Any]) -> dict[str, Any]:
     flags = {f"--{name.replace('_', '-')}": value for name, value in vars(request.options).items()}
+    flags["--send"], flags["--retries"] = flags["--send"] or None, flags["--retries"] or None
     settings = {
         "platform": detect_platform(os.environ),
         "cores": str(layout),
         "mode": mode,
-        **{flag: str(value) for flag, value in flags.items() if value is not None and flag != "--mode"},
+        **{
+            flag: str(value) for flag, value in flags.items() if value is not None and flag not in ("--mode", "--cores")
+        },
         **({"arguments": " ".join(request.program.argv[1:])} if request.program.argv else {}),
         **{name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
     }

@@ -73,10 +73,11 @@ class Attempt:
             if survivors := self._launcher.end_job():
                 message = f"Processes {survivors} did not die when killed, and may still have the chips."
                 self._reporter.warn(finding("device-busy", message))
-        self._handle(self.sampler.poll(self._now, final=True))
-        self._reporter.print(self.sampler.take_lines(final=True))
-        self.snapshot = self.sampler.snapshot()
-        self._check_pace()
+        self._poll(final=True)
+        with self._reporter.tolerating("watching"):
+            self._reporter.print(self.sampler.take_lines(final=True))
+            self.snapshot = self.sampler.snapshot()
+            self._check_pace()
         return ending
 
     def _tick(self, interrupted: bool) -> Ending | None:
@@ -89,7 +90,7 @@ class Attempt:
         if self._launcher.job_pid and not self._following:
             self._following = True
             self.sampler.follow(self._launcher.job_pid)
-        ending = self._handle(self.sampler.poll(self._now)) or self._check_job() or self._check_buttons()
+        ending = self._poll() or self._check_job() or self._check_buttons()
         if ending is None and self._now - self._drawn_at >= _DRAW_EVERY:
             self._drawn_at = self._now
             ending = self._look()
@@ -105,20 +106,22 @@ class Attempt:
             return ending
         return None
 
-    def _handle(self, events: list[dict[str, Any]]) -> Ending | None:
-        """The earliest failure is the cause; the rest are its effects."""
-        endings = []
-        for event in events:
-            match event["kind"]:
-                case "error":
-                    endings.append(self._raised(event))
-                case "exit":
-                    endings.append(self._died(event["pid"], event["code"]))
-                case "time-up":
-                    self._time_up = True
-                case _:
-                    self._reporter.event(event)
-        return next(filter(None, endings), None)
+    def _poll(self, *, final: bool = False) -> Ending | None:
+        failure = None
+        for event in self.sampler.read_events():
+            if event["kind"] in ("error", "exit"):
+                failure = failure or event  # the earliest is the cause; the rest are its effects
+            elif event["kind"] == "time-up":
+                self._time_up = True
+            else:
+                with self._reporter.tolerating("watching"):
+                    if not self.sampler.absorb(event):
+                        self._reporter.event(event)
+        with self._reporter.tolerating("watching"):
+            self.sampler.poll(self._now, final=final)
+        if failure is None or final:
+            return None
+        return self._raised(failure) if failure["kind"] == "error" else self._died(failure["pid"], failure["code"])
 
     def _raised(self, event: dict[str, Any]) -> Ending:
         slot, rank = self.sampler.board.slots[event["slot"]], self.sampler.rank(event["slot"])

@@ -77,7 +77,8 @@ def pack(request: Request, fd: int, layout: Layout) -> Packing:
     )
     sources = Sources({program.filename: (request.label, program.source)})
     for filename in {code.co_filename for code in shipment.codes()}:
-        if not os.path.exists(filename) or "ipykernel" in filename:
+        # A debugger writes cells to disk under these names.
+        if not os.path.exists(filename) or "ipykernel" in filename or "ipython-input" in filename:
             text = "".join(linecache.getlines(filename))
             sources.cells.setdefault(filename, (notebook.label(text), text))
     usage = Usage(names=set(shipment.references))

@@ -57,10 +57,11 @@ class Sampler:
     def shown_slots(self) -> list[int]:
         return sorted(range(self._spawned), key=lambda slot: self.rank(slot) or 0) or [self._body]
 
-    def poll(self, now: float, *, final: bool = False) -> list[dict[str, Any]]:
-        """Returns the events that are not the sampler's own business."""
+    def read_events(self) -> list[dict[str, Any]]:
+        return self._events.read()
+
+    def poll(self, now: float, *, final: bool = False) -> None:
         self._now = now
-        others = [event for event in self._events.read() if not self._absorb(event)]
         moved = [
             tracker.update(now, self.output.read(slot, self.rank(slot), now, final))
             for slot, tracker in enumerate(self.trackers)
@@ -74,9 +75,9 @@ class Sampler:
                 self.measure_ram()
             if now - self._activity_at >= _ACTIVITY_EVERY:
                 self._measure_activity()
-        return others
 
-    def _absorb(self, event: dict[str, Any]) -> bool:
+    def absorb(self, event: dict[str, Any]) -> bool:
+        """Whether the event was the sampler's business."""
         tracker = self.trackers[event["slot"]]
         match event["kind"]:
             case "scalars":

@@ -20,7 +20,7 @@ def install_bars() -> None:
     except ImportError:
         return
     bar = std.tqdm
-    draw, close, move = bar.display, bar.close, bar.moveto
+    draw, close = bar.display, bar.close
 
     def display(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _on_screen(self):
@@ -42,9 +42,12 @@ def install_bars() -> None:
         return close(self)
 
     bar.display, bar.close = display, finish
-    bar.moveto = lambda self, lines: None if _on_screen(self) else move(self, lines)
-    bar.clear = (lambda clear: lambda self, *a, **k: None if _on_screen(self) else clear(self, *a, **k))(bar.clear)
+    bar.moveto, bar.clear = _only_off_screen(bar.moveto), _only_off_screen(bar.clear)
     _replace_notebook_bars(std)
+
+
+def _only_off_screen(method: Any) -> Any:
+    return lambda bar, *args, **kwargs: None if _on_screen(bar) else method(bar, *args, **kwargs)
 
 
 def _on_screen(bar: Any) -> bool:

@@ -6,11 +6,11 @@ holds the loss at every step, since a graph with one output more or less would b
 
 from __future__ import annotations
 
-import numbers
 import threading
 from collections import deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from tpu_magic.wire import board as b
 
@@ -22,11 +22,8 @@ _MOST_LOSSES = 4
 _BACKLOG = 20_000
 
 
-class _Point(NamedTuple):
-    name: str
-    step: int
-    value: Any
-    logged: bool
+# The name, the step, the value, and whether tpu.log gave it. Plain tuples, since each step makes one.
+_Point = tuple[str, int, Any, bool]
 
 
 class Scalars:
@@ -46,10 +43,10 @@ class Scalars:
             if count == _MOST_LOSSES:
                 return
             name = self._loss_names[site] = f"loss {count + 1}" if count else "loss"
-        self._waiting[site] = _Point(name, self._seat.slot[b.STEPS] + 1, loss, False)
+        self._waiting[site] = (name, self._seat.slot[b.STEPS] + 1, loss, False)
 
     def log(self, name: str, value: Any) -> None:
-        if not isinstance(value, numbers.Real) and not _has_one_element(value):
+        if not isinstance(value, Real) and not _has_one_element(value):
             shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
             raise TypeError(
                 f"tpu.log({name}=...) takes a number or a tensor with one element, not a "
@@ -59,29 +56,35 @@ class Scalars:
         self._seat.slot[b.TICKS] += 1
         if getattr(value, "is_xla", False):
             held = value.detach().clone() if name in self._changed_in_place else value
-            self._waiting[name] = _Point(name, step, held, True)
+            self._waiting[name] = (name, step, held, True)
         else:
             number = value.item() if hasattr(value, "item") else value
-            self._computed.append((_Point(name, step, float(number), True), 0))
+            self._computed.append(((name, step, float(number), True), 0))
 
     def release(self) -> None:
         """Everything that is held has been sent to the device."""
         if self._waiting:
             points, self._waiting = self._waiting, {}
             for point in points.values():
-                if point.logged or self._seat.rank == 0:
-                    self._computed.append((point, _version(point.value)))
+                _, _, value, logged = point
+                if logged or self._seat.rank == 0:
+                    self._computed.append((point, _version(value)))
 
     def publish(self) -> None:
         """Waits for the device, so it is not for the training thread until the cell is over."""
         from tpu_magic.xla.runtime import fetch_computed
 
         with self._fetching:
-            batch = [self._computed.popleft() for _ in range(len(self._computed))]
-            self._changed_in_place.update(p.name for p, version in batch if _version(p.value) != version)
-            points = [point for point, version in batch if _version(point.value) == version]
-            values = fetch_computed([point.value for point in points])
-            rows = [(p.name, p.step, v, p.logged) for p, v in zip(points, values, strict=True) if v is not None]
+            points = []
+            for _ in range(len(self._computed)):
+                (name, step, value, logged), version = self._computed.popleft()
+                if _version(value) == version:
+                    points.append((name, step, value, logged))
+                else:
+                    self._changed_in_place.add(name)
+            numbers = fetch_computed([value for _, _, value, _ in points])
+            fetched = zip(points, numbers, strict=True)
+            rows = [(name, step, number, logged) for (name, step, _, logged), number in fetched if number is not None]
             if rows:
                 self._seat.emit("scalars", points=rows)
 
@@ -92,6 +95,6 @@ def _has_one_element(value: Any) -> bool:
 
 def _version(value: Any) -> int:
     try:
-        return int(value._version)
-    except (AttributeError, RuntimeError):  # a plain number, or a tensor from inference mode
+        return 0 if type(value) is float else int(value._version)
+    except RuntimeError:  # a tensor from inference mode
         return 0

@@ -45,9 +45,10 @@ class Seat:
         self._calls: set[int] = set()
 
     def state(self, kind: Any) -> Any:
-        if kind not in self._states:
-            self._states[kind] = kind(self)
-        return self._states[kind]
+        try:
+            return self._states[kind]
+        except KeyError:
+            return self._states.setdefault(kind, kind(self))
 
     def emit(self, kind: str, **fields: Any) -> None:
         self.attempt.channels.emit(kind, self.index, **fields)
@@ -78,7 +79,7 @@ class Seat:
 
     def record_collective(self, kind: str, detail: Any) -> None:
         """`detail` is hashable, and equal on all cores whose calls fit together."""
-        frame = user_frame(sys._getframe(1))
+        frame = user_frame(sys._getframe(2))
         call = hash((kind, detail, frame and (frame.f_code.co_filename, frame.f_lineno)))
         if call not in self._calls:
             self._calls.add(call)

@@ -32,7 +32,7 @@ class Advisor:
         self._reads: dict[tuple[str, int], tuple[int, int]] = {}
         self._reductions_seen: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._fallbacks: _FallbackFinder | None = None
-        self._paces: deque[int] = deque(maxlen=_PACE_WINDOW)
+        self._paces: list[int] = []
         self._stepped_at = 0
         # The hooks keep these three.
         self.reductions = self.waited_ns = 0
@@ -52,6 +52,7 @@ class Advisor:
         self._stepped_at, self.waited_ns = now, 0
         if len(self._paces) == _PACE_WINDOW:  # the median, so that one evaluation or save does not count
             self._seat.slot[b.OWN_STEP_NS] = sorted(self._paces)[_PACE_WINDOW // 2]
+            self._paces.clear()
         if self._seat.slot[b.STEPS] < 100:
             self._check_reduced(optimizer)
 

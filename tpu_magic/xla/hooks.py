@@ -35,6 +35,7 @@ _COLLECTIVES = {
 }
 # What each of them really does. Virtual cores put their own versions here.
 implementations: dict[str, Callable[..., Any]] = {}
+_wraps_another: dict[type, bool] = {}
 
 
 def install() -> None:
@@ -54,7 +55,9 @@ def _count_step(optimizer: Any, *_: Any) -> None:
     if not seats():
         return
     # An optimizer that wraps another, as ZeRO and Lookahead do, makes one update and not two.
-    if not any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()):
+    if (kind := type(optimizer)) not in _wraps_another:
+        _wraps_another[kind] = any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
+    if not _wraps_another[kind]:
         seat = current()
         seat.slot[b.STEPS] += 1
         seat.state(Advisor).after_step(optimizer)
@@ -100,7 +103,7 @@ def _watch_backward(original: Callable[..., None]) -> Callable[..., None]:
         if not torch.compiler.is_compiling() and self.is_xla and self.numel() == 1:
             caller = sys._getframe(1)
             # A retained graph would keep its activations alive, and they would become outputs.
-            retained = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+            retained = (args or kwargs) and (any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph"))
             site = (caller.f_code.co_filename, caller.f_lasti)
             current().scalars.hold_loss(site, self.detach() if retained else self)
 
@@ -109,7 +112,7 @@ def _watch_backward(original: Callable[..., None]) -> Callable[..., None]:
 
 def _watch_collective(name: str) -> Callable[..., Any]:
     tensor_at, groups_at = _COLLECTIVES[name]
-    kind = name.removeprefix("xla_")
+    kind, reduces = name.removeprefix("xla_"), "reduce" in name
 
     @functools.wraps(implementations[name])
     def collective(*args: Any, **kwargs: Any) -> Any:
@@ -121,13 +124,13 @@ def _watch_collective(name: str) -> Callable[..., Any]:
         if outer == b.IN_COLLECTIVE or seat.world_size == 1:
             return implementations[name](*args, **kwargs)
         groups = _argument(args, kwargs, groups_at, "groups") if groups_at else None
-        value = _argument(args, kwargs, *tensor_at) if tensor_at else None
+        value: Any = _argument(args, kwargs, *tensor_at) if tensor_at else None
         # Only calls that every core must make can be compared between cores.
         if name != "collective_permute" and (not groups or sum(map(len, groups)) == seat.world_size):
             seat.record_collective(kind, _outline(value))
         advisor, start = seat.state(Advisor), time.monotonic_ns()
         # Reducing a lone number is for the log, and no sign that the gradients are reduced.
-        advisor.reductions += "reduce" in name and not (isinstance(value, torch.Tensor) and value.numel() == 1)
+        advisor.reductions += reduces and (type(value) is not torch.Tensor or value.numel() > 1)
         advisor.would_be_pending = tensor_at is not None
         slot[b.WAIT] = b.IN_COLLECTIVE
         try:
@@ -146,11 +149,9 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyw
 
 def _outline(value: Any) -> tuple[Any, ...]:
     """Of a list only the ends: the shapes of all gradients would cost more than the rest of the hooks."""
-    if isinstance(value, torch.Tensor):
-        return "of", value.dtype, value.shape
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        return "of", len(value), "tensors, from", value[0].shape, "to", getattr(value[-1], "shape", "")
-    return ()
+    if type(value) in (list, tuple) and value:
+        return "of", len(value), "tensors, from", getattr(value[0], "shape", ""), "to", getattr(value[-1], "shape", "")
+    return ("of", value.dtype, value.shape) if isinstance(value, torch.Tensor) else ()
 
 
 def _fetch_batch(seat: Seat, fetch: Callable[..., Any], *args: Any) -> Any:
