@@ -5,7 +5,7 @@ import pytest
 from harness import IMPORTS, Kernel
 from hypothesis import settings
 
-os.environ["TPU_SKIP_MDS_QUERY"] = os.environ.get("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 def shared_kernel(tmp_path_factory):
     """Importing torch twice takes longer than most tests, so they share a kernel."""
     kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    kernel.run(f"%load_ext tpu_magic\n{IMPORTS}\n%tpu_setup --device cpu --cores 2")
+    kernel.run(f"%load_ext tpu_magic\n{IMPORTS}\nos.at_first = dict(os.environ)")
     yield kernel
     kernel.close()
 
@@ -26,6 +26,7 @@ def kernel(shared_kernel, tmp_path):
     kernel.directory = tmp_path
     kernel.run(f"%reset -f\n{IMPORTS}\nos.chdir({str(tmp_path)!r})")
     kernel.set_limits()
+    kernel.run("os.environ.clear()\nos.environ.update(os.at_first)\n%tpu_setup --device cpu --cores 2")
     kernel.drawn.clear()
     yield kernel
     running = [cell for cell in kernel.cells.values() if not cell.reply]

@@ -55,7 +55,6 @@ def test_a_notebook_from_2021_is_migrated_and_trains(kernel):
 def test_quickstart(kernel):
     run_notebook(kernel, NOTEBOOKS / "quickstart.ipynb", cores=8)
     assert kernel.value("accuracy") >= 0.95 and kernel.last("(len(run.cores), run.warnings)") == (8, [])
-    kernel.run("%tpu_setup --device cpu --cores 2")
 
 
 def test_hang_recovery(kernel):

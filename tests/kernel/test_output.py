@@ -43,11 +43,14 @@ def test_display_figures_and_the_closing_expression(kernel):
     cell = kernel.run("""%%tpu_train
 import matplotlib.pyplot as plt, pandas as pd
 display(pd.DataFrame({"column": [1]}))
+import IPython.display
+IPython.display.display(IPython.display.HTML("<b>bold</b>"))
 plt.plot([1, 2])
 plt.show()
 6 * 7
 """)
     assert sum("<th>column</th>" in bundle.get("text/html", "") for bundle in cell.displays) == 1
+    assert sum(bundle.get("text/html") == "<b>bold</b>" for bundle in cell.displays) == 1
     assert sum("image/png" in bundle for bundle in cell.displays) == 1
     assert cell.stdout == "[core 0] 42\n"
 

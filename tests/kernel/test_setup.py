@@ -10,13 +10,12 @@ def test_the_checklist_and_a_second_setup_that_starts_nothing(kernel):
     assert "proven already" in second and kernel.launcher().pid == launcher
     assert "No problems found" in kernel.run("%tpu_doctor").stdout
     assert "no-tpu" in kernel.attempt("%tpu_setup --device tpu").traceback
-    kernel.run("%tpu_setup --device cpu --cores 2")
 
 
 def test_an_import_that_hangs_gives_its_stack_and_can_be_interrupted(new_kernel, tmp_path):
     (tmp_path / "blocker").mkdir()
     (tmp_path / "blocker/sitecustomize.py").write_text(
-        "import sys, time\nclass Blocker:\n    def find_spec(name, *_):\n        if name == 'numpy':\n"
+        "import sys, time\nclass Blocker:\n    def find_spec(name, *_):\n        if name == 'torch':\n"
         "            open('blocked', 'w')\n            time.sleep(999)\nsys.meta_path.insert(0, Blocker)\n"
     )
     kernel = new_kernel()

@@ -28,6 +28,22 @@ seen += [xml.dom.minidom.parseString("<a/>").firstChild.tagName, hasattr(xml.dom
     assert kernel.value("whole.sum().item(), whole.untyped_storage().resizable()") == (0, True)
 
 
+def test_values_that_plain_pickling_gets_wrong(kernel):
+    kernel.run("""
+import functools, torch.backends.cudnn as cudnn
+@functools.cache
+def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+sparse, empty, lazy = torch.eye(3).to_sparse(), torch.empty(0), nn.LazyLinear(2)
+dates = np.arange(20_000).astype("datetime64[D]")
+""")
+    kernel.run("""%%tpu_train
+seen = [fibonacci(80), cudnn.__name__, sparse.to_dense().sum().item(), len(empty), str(dates[1])]
+lazy(torch.ones(3));
+""")
+    assert kernel.value("seen") == [23416728348467685, "torch.backends.cudnn", 3, 0, "1970-01-02"]
+    assert kernel.value("tuple(lazy.weight.shape)") == (2, 3)
+
+
 def test_directory_path_variables_and_edited_modules(kernel):
     (kernel.directory / "lib").mkdir()
     module = kernel.directory / "lib/my_helpers.py"

@@ -33,6 +33,10 @@ class CodeCell:
     unreadable: int = 0
 
     @property
+    def is_shell(self) -> bool:
+        return self.magic in _SHELL_MAGICS
+
+    @property
     def is_watched(self) -> bool:
         return self.magic == "tpu_train"
 
@@ -43,7 +47,7 @@ def parse_code_cell(number: int, source: str) -> CodeCell:
     first = next((index for index, line in enumerate(python) if line.strip()), 0)
     if header := re.match(r"\s*%%(\w+)(.*)", python[first]):
         cell.magic, python[first] = header[1], ""
-        if cell.magic in _SHELL_MAGICS:
+        if cell.is_shell:
             for index in range(first + 1, len(python)):
                 if python[index].strip():
                     _take_command(cell, python, index, python[index])

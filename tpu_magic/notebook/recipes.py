@@ -58,12 +58,11 @@ def removal(cell: CodeCell, command: Command) -> Edit:
     """Comments the command out. What else it installed is still installed."""
     lines = cell.lines[command.first_line - 1 : command.last_line]
     indent = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
-    in_shell = cell.magic in ("bash", "sh", "shell", "script", "system")
-    kept = [f"{indent}{':' if in_shell else 'pass'}"] * bool(indent)
+    kept = [f"{indent}{':' if cell.is_shell else 'pass'}"] * bool(indent)
     if install := _PIP_INSTALL.search(command.text):
         words = _WORD.findall(re.split(r"&&|[;|>]|\s\d>", command.text[install.end() :].replace(">=", "≥"))[0])
         rest = [word.replace("≥", ">=") for word in words if not (_OURS.match(word) or STALE.search(word))]
         if any(not word.startswith(("-", "http")) for word in rest):
-            kept = [f"{indent}{'' if in_shell else '%'}pip install {' '.join(rest)}"]
+            kept = [f"{indent}{'' if cell.is_shell else '%'}pip install {' '.join(rest)}"]
     text = "\n".join([*(f"{indent}# {line.strip()}" for line in lines), *kept])
     return Edit((command.first_line, 0), (command.last_line, len(lines[-1])), text)

@@ -113,7 +113,7 @@ class Launcher:
         return None
 
     def log(self) -> str:
-        return Tail(self._log).read(64 * 1024)[1].decode(errors="replace")
+        return Tail(self._log).read(64 * 1024).decode(errors="replace")
 
     def dump_stack(self) -> str:
         """For an import that hangs."""

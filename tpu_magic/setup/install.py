@@ -118,7 +118,7 @@ class _Pip:
                 while process.returncode is None:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(0.3)
-                    output += tail.read()[1].decode(errors="replace")
+                    output += tail.read().decode(errors="replace")
                     self._on_activity(output.rstrip().rpartition("\n")[2].strip())
             finally:
                 if process.poll() is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import marshal
@@ -17,6 +18,8 @@ import cloudpickle
 
 from tpu_magic.transfer.names import global_reads
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
+
+_CACHED: Any = type(functools.cache(len))
 
 
 def supplied(key: Any) -> Any:
@@ -72,6 +75,8 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType | type):
             return self._reduce_definition(value)
+        if type(value) is _CACHED and value.__module__ == "__main__":  # it would go by a name that no core has
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle knows only plain modules, and `transformers` or `torch.backends.cudnn` are none.
@@ -117,6 +122,10 @@ class Pickler(cloudpickle.Pickler):
         if array.dtype.kind in "mM":  # dates have no buffer interface
             return numpy.ndarray.view, (numpy.asarray(array).view("i8"), array.dtype)
         return numpy.asarray(array).__reduce_ex__(5)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reduce_storage(storage: Any) -> tuple[Any, ...]:

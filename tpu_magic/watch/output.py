@@ -31,7 +31,7 @@ class OutputReader:
         """Whether the slot wrote anything."""
         wrote = False
         for name, (tail, splitter) in self._readers[slot].items():
-            if data := tail.read(_MOST_BYTES)[1]:
+            if data := tail.read(_MOST_BYTES):
                 wrote = True
                 self._log(rank, data)
                 if name == "stderr":

@@ -184,7 +184,7 @@ class Sampler:
         """What faulthandler has written for the slot's process since the last call."""
         pid = self.board.slots[slot][b.PID]
         tails = [tail for tail, other in zip(self._dumps, self.board.slots, strict=True) if other[b.PID] == pid]
-        return self._job.sources.dumped_stacks(b"".join(t.read()[1] for t in tails).decode(errors="replace"))
+        return self._job.sources.dumped_stacks(b"".join(t.read() for t in tails).decode(errors="replace"))
 
     def dig(self, heartbeat_limit: float) -> None:
         """Gets by signal the stacks that no agent can send. Only for a hang: a dump can crash a busy process."""

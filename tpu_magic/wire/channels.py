@@ -81,18 +81,17 @@ class Tail:
         self._released = 0
         self._offset = 0
 
-    def read(self, newest: int | None = None) -> tuple[int, bytes]:
-        """How many bytes were skipped, and what is new: all of it, or only its `newest` bytes."""
+    def read(self, newest: int | None = None) -> bytes:
+        """What is new: all of it, or only its `newest` bytes."""
         end = os.fstat(self._fd).st_size
         # `open("/dev/stdout", "w")` empties the file under us.
         if end < self._offset:
             self._offset = self._released = 0
-        skipped = 0 if newest is None else max(0, end - self._offset - newest)
-        start = self._offset + skipped
+        start = self._offset if newest is None else max(self._offset, end - newest)
         data = os.pread(self._fd, end - start, start) if end > start else b""
         self._offset = start + len(data)
         self._release()
-        return skipped, data
+        return data
 
     def _release(self) -> None:
         length = (self._offset - self._released) // self._RELEASE_STEP * self._RELEASE_STEP
@@ -109,7 +108,7 @@ class EventReader:
         self._partial = b""
 
     def read(self) -> list[dict[str, Any]]:
-        *lines, self._partial = (self._partial + self._tail.read()[1]).split(b"\n")
+        *lines, self._partial = (self._partial + self._tail.read()).split(b"\n")
         events = []
         for line in lines:
             with contextlib.suppress(ValueError):  # a process was killed in the middle of its write

@@ -26,6 +26,7 @@ from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.bars import install_bars
 from tpu_magic.worker.core import live, move_in, run_program
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
+from tpu_magic.worker.output import replace_ipythons_display
 from tpu_magic.worker.program import LoadedProgram
 from tpu_magic.worker.seat import Attempt, Seat, current, seats
 from tpu_magic.worker.spawned import Trained
@@ -38,6 +39,7 @@ def prepare() -> None:
     spawn.install()
     frameworks.install()
     install_bars()
+    replace_ipythons_display()
     note_sudden_ends()
     _count_transfers()
 

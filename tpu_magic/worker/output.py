@@ -10,6 +10,7 @@ import os
 import sys
 from typing import Any
 
+from tpu_magic.importing import when_imported
 from tpu_magic.wire.channels import DUMP_SIGNAL, Streams
 from tpu_magic.worker.seat import current, seats
 
@@ -45,6 +46,12 @@ def install_streams() -> None:
     for name, fd in (("stdout", 1), ("stderr", 2)):
         router: Any = _Router(fd)
         setattr(sys, name, io.TextIOWrapper(router, "utf-8", "backslashreplace", write_through=True))
+
+
+def replace_ipythons_display() -> None:
+    """Without a shell it would print `<HTML object>`. It moved to the first module in IPython 8."""
+    for name in ("IPython.core.display_functions", "IPython.core.display"):
+        when_imported(name, lambda module: setattr(module, "display", display))
 
 
 def redirect(streams: Streams) -> None:

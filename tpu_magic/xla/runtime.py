@@ -44,13 +44,20 @@ def configure(job: Job) -> None:
     """In the job's process, before anything can start the runtime."""
     if job.layout.virtual:
         os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode == "spmd" else 1)
-    # Asks the metadata server, where no variable says; the runtime itself would wait for the other hosts.
-    elif pod := multi_host(torch_xla._internal.tpu.num_tpu_workers()):
+    elif job.layout.cores > 1 and (pod := multi_host(_hosts())):
         raise RunError(pod)
     use_compile_cache(job, job.mode)
     if "MASTER_PORT" not in os.environ:  # the xla:// store's default port would clash with another kernel's
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
             os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+
+
+def _hosts() -> int:
+    """Asks the metadata server, where no variable says. The runtime would only wait for the other hosts."""
+    try:
+        return int(torch_xla._internal.tpu.num_tpu_workers())
+    except Exception:  # if the runtime needs the answer too, its own error says more
+        return 1
 
 
 def use_compile_cache(job: Job, process: str) -> None:
