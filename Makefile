@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
-PYTEST := -m pytest --numprocesses 2
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # For the test-* targets: which tests to run; all by default.
 TESTS ?=
 CYCLES ?= 200

@@ -19,10 +19,12 @@ DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
 TAG = "HARNESS_TAG"
 IMPORTS = """
 import os, sys, time, signal, threading
+os.environ["TORCH_WARM_POOL"] = "0"  # or the kernel itself has helper processes, up to torch 2.8
 import numpy as np, torch, torch.nn as nn, torch.nn.functional as F, torch_xla
 import torch_xla.core.xla_model as xm, torch_xla.runtime as xr
 import torch_xla.distributed.xla_multiprocessing as xmp, torch_xla.distributed.parallel_loader as pl
 from torch.utils.data import DataLoader, Dataset, TensorDataset
+del os.environ["TORCH_WARM_POOL"]
 """
 SESSION = "__import__('tpu_magic.session').session.current_session()"
 

@@ -96,6 +96,7 @@ def test_all_ways_of_saving_read_alike(tmp_path, check):
         (b"[1]", "not a notebook"),
         (b'{"nbformat": 9}', "nbformat 9"),
         (b'{"nbformat": 4, "cells": [3]}', "damaged"),
+        (b'{"nbformat": 4, "cells": [{"cell_type": "Code"}]}', "unknown cell type 'Code'"),
         (b"\x89PNG\xff\xfe\xfd", "not UTF-8"),
         (None, "over the limit of 256 MiB"),
     ],

@@ -80,6 +80,7 @@ def test_inherited_topology_is_cleaned():
     }
     assert worker_environment(inherited, V5E) == {
         "PJRT_DEVICE": "TPU",
+        "TORCH_WARM_POOL": "0",
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": "v5litepod-8",
         "TPU_WORKER_ID": "0",
@@ -88,7 +89,7 @@ def test_inherited_topology_is_cleaned():
         "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1",
         "MINE": "kept",
     }
-    assert worker_environment({}, V5E) == {"PJRT_DEVICE": "TPU"}
+    assert worker_environment({}, V5E) == {"PJRT_DEVICE": "TPU", "TORCH_WARM_POOL": "0"}
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class Commands:
         # The magic's own line counts, so that line numbers are those of the editor.
         program = Program(f"<{label}, tpu_train {os.urandom(2).hex()}>", "\n" + cell)
         Sources({program.filename: (label, program.source)}).register()
-        tree = parse_cell(program, self._shell.transform_cell)
+        tree = parse_cell(program)
         self._run(Request(program, tree, label, options, notebook))
 
     def run_script(self, options: RunOptions, script: str, arguments: list[str]) -> None:

@@ -34,6 +34,9 @@ def read_notebook(path: Path) -> dict[str, Any]:
             notebook = json.loads(nbformat.writes(nbformat.convert(nbformat.v3.to_notebook_json(notebook), 4)))
         for cell in notebook["cells"]:
             source_of(cell)
+            # Skipping it would report a notebook as clean that was not read.
+            if cell["cell_type"] not in ("code", "markdown", "raw"):
+                raise ValueError(f"unknown cell type {cell['cell_type']!r}")
     except Exception as error:
         raise BadUsage(f"the cells of {path} are damaged ({type(error).__name__}: {error}). Save it again.") from None
     return dict(notebook)

@@ -49,6 +49,8 @@ def worker_environment(inherited: Mapping[str, str], host: Layout) -> dict[str, 
         if name not in _PER_PROCESS + _PER_RUN and not name.startswith("XRT_")
     }
     environment["PJRT_DEVICE"] = host.device.upper()
+    # Up to torch 2.8, importing torch_xla starts as many as 32 Inductor processes, which XLA never uses.
+    environment.setdefault("TORCH_WARM_POOL", "0")
     if not host.virtual:
         _describe_single_host(environment, host)
     return environment

@@ -9,9 +9,9 @@ from pathlib import Path
 from tpu_magic.host.processes import stat_fields
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-# Shares of one CPU. A whole process needs far more, since the runtime's own threads may poll.
+# Shares of one CPU. A whole process needs more, since the runtime's own threads may poll.
 _BUSY_THREAD = 0.025
-_BUSY_PROCESS = 0.5
+_BUSY_PROCESS = 0.15
 # Above what our own agent writes.
 _PROCESS_BYTES_PER_SECOND = 16 * 1024
 

@@ -131,8 +131,7 @@ class Tracker:
             rate=rate,
             own_step_time=slot[b.OWN_STEP_NS] / 1e9,
             progress=progress,
-            # A compile that failed never ends in the counters, so it has to show in the CPU too.
-            compiling=slot[b.COMPILING] > 0 and now - max(self.moved_at, self.active_at) < 5,
+            compiling=slot[b.COMPILING] > 0,
             patience=slot[b.PATIENCE_MS] / 1000,
             stalled=now - self.moved_at,
             quiet=now - max(self.moved_at, self.spoke_at),

@@ -61,7 +61,7 @@ class _Compiles:
     """XLA counts a compile as it starts, and times it as it ends."""
 
     def __init__(self) -> None:
-        self._started = self._finished = self._running = 0
+        self._started = self._finished = self._running = self._steps_then = 0
 
     def update(self) -> None:
         started = runtime.started_compiles()
@@ -70,6 +70,12 @@ class _Compiles:
         finished = max(publish_compiles(seat) for seat in seats())
         # Deltas, because the cell may clear the counters, and some compiles are timed but not counted.
         self._running = max(0, self._running + (started - self._started) - max(0, finished - self._finished))
+        # One that failed never ends in the counters. Two further steps on every core show that it is over.
+        steps = min(seat.slot[b.STEPS] for seat in seats())
+        if started != self._started:
+            self._steps_then = max(seat.slot[b.STEPS] for seat in seats())
+        elif steps >= self._steps_then + 2:
+            self._running = 0
         self._started, self._finished = started, finished
         for seat in seats():
             seat.slot[b.COMPILING] = self._running
