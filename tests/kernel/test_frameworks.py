@@ -54,9 +54,11 @@ class Slowly(TrainerCallback):
     cell = """
 arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, learning_rate=0.01)
 Trainer(model, arguments, train_dataset=rows, callbacks=[Slowly]).train()
+chosen = arguments.optim.value
 report(model)
 """
-    assert "adamw_torch" in check(kernel, cell, "cores").summary
+    check(kernel, cell, "cores")
+    assert kernel.value("chosen, 'arguments' in dir()") == ("adamw_torch", False)
     assert any("step 2/4" in html or "step 3/4" in html for html in kernel.drawn)
     kernel.run("arguments = TrainingArguments('out', use_cpu=True)")
     _, found = kernel.fail("%%tpu_train\nTrainer(model, arguments, train_dataset=rows).train()")

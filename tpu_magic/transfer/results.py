@@ -75,6 +75,7 @@ def is_data(value: Any) -> bool:
             pending += vars(item).values()
         elif dataclasses.is_dataclass(item) and not isinstance(item, type):
             pending += [getattr(item, part.name, None) for part in dataclasses.fields(item)]
+            pending += getattr(item, "__dict__", {}).values()  # TrainingArguments keeps its runtime there
         else:
             return False
     return True
