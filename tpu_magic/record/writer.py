@@ -22,7 +22,7 @@ from tpu_magic.watch.series import Series
 from tpu_magic.watch.snapshot import Snapshot
 from tpu_magic.watch.verdict import grouped_stacks
 
-_SAVE_EVERY = 1.0
+_SAVE_EVERY = 2.0
 # Of each log, this much of the start is kept, and between one and two times as much of the end.
 _LOG_PART = 256 * 1024
 

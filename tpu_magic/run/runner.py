@@ -142,7 +142,8 @@ class Runner:
     def _attempt(self, job: Job, channels: Channels, interrupted: Callable[[], bool]) -> Ending:
         session, reporter = self._session, self._reporter
         reporter.mark(f"Attempt {job.attempt} started")
-        reporter.draw(None, activity="Starting." if reporter.is_attended else "")
+        if job.attempt > 1:  # takes the alarm and its buttons away
+            reporter.draw(None, activity="Starting again." * reporter.is_attended)
         session.wait_for_chips(interrupted)
         launcher, environment = session.warm_launcher()
         attempt = Attempt(

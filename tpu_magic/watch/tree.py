@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tpu_magic.host.processes import proportional_size, stat_fields
 
 # Reading a process's PSS walks its page tables, at some milliseconds each time.
-_PSS_SHARE_OF_CPU = 0.015
+_PSS_SHARE_OF_CPU = 0.005
 _PSS_EVERY = 1.0
 
 

@@ -20,6 +20,12 @@ from tpu_magic.wire.link import Link
 from tpu_magic.worker.output import install_streams
 
 _PARENT_POLL = 0.1
+# Lazily, and so anew in each fork.
+_IMPORTED_BY_EVERY_JOB = (
+    *(f"multiprocessing.{name}" for name in ("popen_fork", "queues", "synchronize")),
+    *(f"tpu_magic.worker.{name}" for name in ("checkpoints", "gather", "loader")),
+    "concurrent.futures.thread",
+)
 
 
 def main(fd: int, kernel: int) -> None:
@@ -86,7 +92,7 @@ class _Launcher:
     def _run(self, job: Job, channels: Channels) -> None:
         from tpu_magic.worker.job import run_job
 
-        self._preload(job.preload)
+        self._preload([*_IMPORTED_BY_EVERY_JOB, *["tpu_magic.xla.virtual"] * job.layout.virtual, *job.preload])
         written = self._written()
         # Where the notebook has changed a variable since we started, its value wins.
         kept = {k: v for k, v in written.items() if job.environment.get(k) == self._inherited.get(k)}
