@@ -13,11 +13,12 @@ from harness import clean_environment
 
 ROOT = Path(__file__).parents[2]
 APPLY = """
-import shutil, sys
+import shutil, signal, sys
 from tpu_magic.errors import SetupError
 from tpu_magic.setup import install
 from tpu_magic.setup.plan import Plan
 from tpu_magic.views.checklist import Checklist
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 if sys.argv[1] == "uv":
     install._choose_installer = lambda: install._Uv
 {before}
@@ -77,7 +78,7 @@ def test_nothing_changes_until_all_is_there(apply):
     assert "cannot be reached. Nothing was changed" in output and "Internet" in output and installed == untouched
     output, installed = apply(plan, "shutil.disk_usage = lambda _: shutil._ntuple_diskusage(1, 1, 0)")
     assert "free some disk space" in output and installed == untouched
-    interrupt = "import signal\nChecklist.note_activity = lambda self, _: "
+    interrupt = "Checklist.note_activity = lambda self, _: "
     interrupt += "self._pending.startswith({!r}) and signal.raise_signal(2)"
     output, installed = apply(plan, interrupt.format("Download"))
     assert "KeyboardInterrupt" in output and installed == untouched
