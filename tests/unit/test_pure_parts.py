@@ -15,6 +15,8 @@ from tpu_magic.views.scene import Heading, Scene
 from tpu_magic.watch.lines import Merger, Splitter
 from tpu_magic.watch.series import Series
 from tpu_magic.watch.snapshot import Core, Snapshot
+from tpu_magic.watch.tracker import Tracker
+from tpu_magic.wire import board as b
 from tpu_magic.wire.job import Layout
 
 
@@ -100,6 +102,17 @@ def test_a_long_curve_is_bounded_and_keeps_its_end_and_its_first_nan():
         series.add(step, math.nan if step == 777 else step)
     steps = [step for step, _ in series.points()]
     assert len(steps) <= 102 and steps == sorted(steps) and {0, 777, 99_999} <= set(steps)
+
+
+def test_speed_and_forecast_vanish_in_a_pause():
+    slot = memoryview(bytearray(8 * b.LEDGER)).cast("q")
+    slot[b.STAGE], slot[b.TOTAL_STEPS], tracker = b.Stage.RUNNING, 100, Tracker(slot)
+    views = []
+    for second in range(30):
+        slot[b.STEPS] = 2 * min(second, 20)
+        tracker.update(second, spoke=False)
+        views.append(tracker.view(second, 0))
+    assert [(view.rate, view.progress.eta) for view in (views[20], views[29])] == [(2, 30), (0, None)]
 
 
 def test_hbm_shows_where_the_runtime_gives_it(tmp_path):

@@ -23,11 +23,12 @@ class Rate:
         self._last = self._total = 0.0
 
     def update(self, now: float, count: float) -> None:
+        # Only rises are sampled, so neither the start-up nor a hang drags the speed down.
+        if count == self._last:
+            return
         self._total += count - self._last if count >= self._last else count
         self._last = count
-        # Measured from the first rise, so that start-up and the first compile do not drag it down.
-        if self._total:
-            self._samples.append((now, self._total))
+        self._samples.append((now, self._total))
         while len(self._samples) > 2 and self._is_stale(now):
             self._samples.popleft()
 
@@ -120,7 +121,9 @@ class Tracker:
         stack = self.dumped or self.stack
         progress, rate = self._progress(), self._steps.value
         # After a stop, or a pause of several steps, a forecast would be a guess.
-        if progress and (slot[b.STAGE] != b.Stage.RUNNING or now - self.moved_at > max(3, 3 / (rate or 1))):
+        running = slot[b.STAGE] == b.Stage.RUNNING
+        paused = running and now - self.moved_at > max(3, 3 / (rate or 1))
+        if progress and (paused or not running):
             progress = replace(progress, eta=None)
         return Core(
             rank=rank,
@@ -128,7 +131,7 @@ class Tracker:
             stage=b.Stage(slot[b.STAGE]),
             wait=slot[b.WAIT],
             steps=slot[b.STEPS],
-            rate=rate,
+            rate=0 if paused else rate,
             own_step_time=slot[b.OWN_STEP_NS] / 1e9,
             progress=progress,
             compiling=slot[b.COMPILING] > 0,
