@@ -64,8 +64,7 @@ def restore_variables(path: Path, namespace: MutableMapping[str, Any]) -> Report
         raise ValueError("it was written by another Python, or by a newer tpu_magic")
 
     def load(name: str) -> Any:
-        buffers = [bytearray(buffer) for buffer in parcel.buffers(name)]
-        return Unpickler(parcel.stream(name), buffers, lambda _: namespace, shared=False).load()
+        return Unpickler(parcel.stream(name), parcel.copies(name), lambda _: namespace, shared=False).load()
 
     report, values, complete = Report(left=parcel.note["left"]), {}, True
     try:

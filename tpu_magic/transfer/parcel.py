@@ -101,8 +101,12 @@ class Parcel:
     def buffers(self, name: str) -> Iterator[memoryview]:
         return (self._view[start:end] for start, end in self._index[name][1])
 
+    def copies(self, name: str) -> list[bytearray]:
+        """The buffers in ordinary memory, which outlives the mapping."""
+        return [bytearray(buffer) for buffer in self.buffers(name)]
+
     def close(self) -> None:
-        """Only for a reader that copied the buffers."""
+        """Only for a reader that took `copies`."""
         if self.note is not None or self._index:
             mapping: Any = self._view.obj
             self._view.release()

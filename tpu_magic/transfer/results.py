@@ -194,8 +194,7 @@ def apply_results(fd: int, namespace: MutableMapping[str, Any], sent: Shipment) 
     report, values, classes = manifest.report, {}, {}
     for name in parcel.names():
         try:
-            buffers = [bytearray(buffer) for buffer in parcel.buffers(name)]
-            unpickler = Unpickler(parcel.stream(name), buffers, sent.definitions.__getitem__, shared=False)
+            unpickler = Unpickler(parcel.stream(name), parcel.copies(name), sent.definitions.__getitem__, shared=False)
             values[name] = unpickler.load()
             classes.update({key: kind for key, kind in unpickler.load().items() if isinstance(kind, type)})
         except Exception as error:

@@ -97,8 +97,7 @@ class SpawnedFunction:
         """In the job's process, after the cores have finished."""
         with contextlib.closing(Parcel(self._fd)) as parcel:
             for name in parcel.names():
-                buffers = [bytearray(buffer) for buffer in parcel.buffers(name)]
-                state = Unpickler(parcel.stream(name), buffers, str).load()
+                state = Unpickler(parcel.stream(name), parcel.copies(name), str).load()
                 self._body.state(Trained).keep(self._original[2][int(name)], state)
         os.close(self._fd)
         if parcel.note:
