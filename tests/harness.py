@@ -187,8 +187,10 @@ class Kernel:
         return self.finish(self.start(code, attended))
 
     def run(self, code, attended=True):
-        cell = self.attempt(code, attended)
-        assert cell.status == "ok", cell.text
+        return self.succeed(self.start(code, attended))
+
+    def succeed(self, cell):
+        assert self.finish(cell).status == "ok", cell.text
         assert "tpu_magic had a fault" not in cell.text, cell.text
         return cell
 

@@ -118,12 +118,18 @@ def test_terminal_ipython(tmp_path):
     [
         ("views.dashboard.live", "drawing"),
         ("watch.sampler.Sampler.poll", "watching"),
-        ("record.writer.prune", "recording"),
+        ("record.writer.Recorder.sample", "recording"),
     ],
 )
 def test_a_fault_of_ours_does_not_stop_the_training(kernel, broken, activity):
-    kernel.run(f"import tpu_magic\nworking, tpu_magic.{broken} = tpu_magic.{broken}, None")
-    cell = kernel.attempt("%%tpu_train\ntime.sleep(0.5)\nresult = 1")
+    kernel.run(f"""
+import tpu_magic
+def fault(*args, **kwargs):
+    open("go", "w").close()
+    raise ValueError
+working, tpu_magic.{broken} = tpu_magic.{broken}, fault
+""")
+    cell = kernel.attempt(f"%%tpu_train{WAIT}result = 1")
     kernel.run(f"tpu_magic.{broken} = working")
     assert kernel.value("result") == 1 and f"had a fault while {activity}" in cell.summary
 

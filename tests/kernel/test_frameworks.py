@@ -8,6 +8,9 @@ def fingerprint(model):
     return sum(p.detach().cpu().double().sum().item() for p in model.parameters())
 def report(model):
     open(f"weights-{xr.global_ordinal()}", "w").write(repr(fingerprint(model)))
+def pause():
+    while not os.path.exists("go"):
+        time.sleep(0.02)
 model = nn.Linear(4, 1)
 """
 ACCELERATE = """
@@ -23,9 +26,13 @@ def train():
 """
 
 
-def check(kernel, cell, mode, layout="2"):
+def check(kernel, cell, mode, layout="2", paused_at=""):
+    """A cell that calls `pause` goes on once the dashboard shows `paused_at`."""
     before = kernel.value("fingerprint(model)")
-    result = kernel.run(f"%%tpu_train --cores {layout}\n{cell}")
+    result = kernel.start(f"%%tpu_train --cores {layout}\n{cell}")
+    kernel.until(lambda: paused_at in kernel.dashboard, during=result)
+    (kernel.directory / "go").touch()
+    kernel.succeed(result)
     weights = [float((kernel.directory / f"weights-{rank}").read_text()) for rank in range(2)]
     assert weights[0] == weights[1] == kernel.value("fingerprint(model)") != before
     assert kernel.last("[core.steps for core in run.cores], len(run.metrics['loss'])".join("()")) == ([4, 4], 4)
@@ -48,18 +55,17 @@ from transformers import BertConfig, BertForSequenceClassification, Trainer, Tra
 config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
 model = BertForSequenceClassification(config)
 rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(16)]
-class Slowly(TrainerCallback):
-    def on_step_end(self, *args, **kwargs): time.sleep(0.3)
+class Pause(TrainerCallback):
+    def on_step_end(self, *args, **kwargs): pause()
 """)
     cell = """
 arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, learning_rate=0.01)
-Trainer(model, arguments, train_dataset=rows, callbacks=[Slowly]).train()
+Trainer(model, arguments, train_dataset=rows, callbacks=[Pause]).train()
 chosen = arguments.optim.value
 report(model)
 """
-    check(kernel, cell, "cores")
+    check(kernel, cell, "cores", paused_at="step 1/4")
     assert kernel.value("chosen, 'arguments' in dir()") == ("adamw_torch", False)
-    assert any("step 2/4" in html or "step 3/4" in html for html in kernel.drawn)
     kernel.run("arguments = TrainingArguments('out', use_cpu=True)")
     _, found = kernel.fail("%%tpu_train\nTrainer(model, arguments, train_dataset=rows).train()")
     assert found.code == "cannot-send" and "`arguments`" in found.message and "inside the `%%tpu_train`" in found.fix
@@ -74,8 +80,9 @@ class Regression(L.LightningModule):
         super().__init__()
         self.layer = nn.Linear(4, 1)
     def training_step(self, batch):
-        time.sleep(0.3)
         return F.mse_loss(self.layer(batch[0]), batch[1])
+    def on_train_batch_end(self, *args):
+        pause()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
     def on_train_end(self):
@@ -83,15 +90,15 @@ class Regression(L.LightningModule):
 model = Regression()
 """)
     cell = "L.Trainer(accelerator='tpu', max_epochs=1, logger=False).fit(model, DataLoader(data, 2))"
-    check(kernel, cell, "once", layout)
-    assert any("step 2/4" in html or "step 3/4" in html for html in kernel.drawn)
+    check(kernel, cell, "once", layout, paused_at="step 1/4")
     assert kernel.fail(f"%%tpu_train --mode cores\n{cell}")[1].code == "nested-spawn"
 
 
-def test_fabric(kernel):
+@pytest.mark.parametrize(("package", "layout"), [("lightning", "2"), ("lightning_fabric", "1x2")])
+def test_fabric(kernel, package, layout):
     kernel.run(DATA)
-    cell = """
-from lightning import Fabric
+    cell = f"""
+from {package} import Fabric
 def train(fabric):
     net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
     for x, y in fabric.setup_dataloaders(DataLoader(data, 2)):
@@ -101,7 +108,7 @@ def train(fabric):
     report(net)
 Fabric(accelerator="tpu").launch(train)
 """
-    check(kernel, cell, "once")
+    check(kernel, cell, "once", layout)
 
 
 def test_distributed_data_parallel(kernel):

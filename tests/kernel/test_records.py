@@ -18,10 +18,14 @@ tpu.log(score=float("nan"))
 print("my last words", tpu.rank)
 time.sleep(999)
 """)
-    records = ".tpu_magic/runs/*/run.json"
-    until(
-        lambda: any("line 6" in (text := path.read_text()) and '"score": [' in text for path in tmp_path.glob(records))
-    )
+
+    def has_it_all(path):
+        """Each part reaches the record at its own pace."""
+        record, logs = json.loads(path.read_text()), [log.read_text() for log in path.parent.glob("*.log")]
+        sleeps = "time.sleep(999)" in record.get("stacks", "")
+        return sleeps and record["ram"] and "score" in record["metrics"] and "my last words 1\n" in logs
+
+    until(lambda: any(map(has_it_all, tmp_path.glob(".tpu_magic/runs/*/run.json"))))
     os.kill(first.pid, signal.SIGKILL)
     second = new_kernel()
     setup = "%tpu_setup --device cpu --cores 1"

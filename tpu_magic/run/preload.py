@@ -10,8 +10,8 @@ from tpu_magic.wire.frames import is_library
 # Importing these starts no runtime and no thread pool that a fork would break. Anything else, and
 # above all the user's own modules, is imported by each core.
 _FORK_SAFE = frozenset(
-    "accelerate datasets lightning matplotlib numpy pandas peft PIL pytorch_lightning scipy sklearn timm "
-    "torch torch_xla torchmetrics torchvision tqdm transformers".split()
+    "accelerate datasets lightning lightning_fabric matplotlib numpy pandas peft PIL pytorch_lightning scipy sklearn "
+    "timm torch torch_xla torchmetrics torchvision tqdm transformers".split()
 )
 # These act as they are imported: on the backend, or on the process group.
 _NOT_AHEAD = (

@@ -108,7 +108,7 @@ def _bar(bar: Progress) -> str:
 
 
 def _ram(snapshot: Snapshot) -> str:
-    if not snapshot.memory:
+    if not (snapshot.memory and snapshot.ram):  # it is first measured a moment after the start
         return ""
     limit, free = snapshot.memory.limit, snapshot.memory.available
     colour = h.RED if free < 0.15 * limit else h.GREEN

@@ -72,7 +72,7 @@ def progress_line(snapshot: Snapshot) -> str:
         *([f"{first.progress.label} {position(first.progress)}"] if first.progress and first.progress.label else []),
         *(f"{bar.label} {position(bar)}".strip() for bar in snapshot.bars[:2]),
         *latest(snapshot),
-        ram(snapshot),
+        ram(snapshot) * bool(snapshot.ram),
         whereabouts(snapshot, first),
     ]
     return f"[{duration(snapshot.elapsed)}] " + " | ".join(filter(None, parts))
