@@ -49,6 +49,38 @@ def test_a_run_killed_mid_epoch_ends_as_an_undisturbed_one(kernel):
     assert "Resumed at position 2" in cell.summary and "Resumed at position 8" in cell.summary
 
 
+@pytest.mark.parametrize(
+    "batches",
+    ["zip(*twins)", "zip(make(0), make(100))", "((x, next(iter(make(100)))) for x in make(0))", "zip(rebuilt)"],
+)
+def test_loaders_from_one_line_resume_each_at_its_own_place(kernel, batches):
+    cell = f"""%%tpu_train --seed 1 --retries 1
+def make(first):
+    return tpu.loader(torch.arange(first, first + 16), 2, shuffle=True)
+twins, seen = {"[make(0), make(100)]" if "twins" in batches else None}, []
+step = tpu.resume(seen=seen)
+for epoch in range(3):
+    {"rebuilt = make(0)" if "rebuilt" in batches else ""}
+    if epoch < step // 4:
+        continue
+    for batch in {batches}:
+        if (tpu.attempt, tpu.rank, step) == (1, 0, KILL):
+            os.kill(os.getpid(), signal.SIGKILL)
+        seen.append([part.tolist() for part in batch])
+        step += 1
+        tpu.checkpoint(step, seen=seen)
+"""
+    kernel.run(cell.replace("KILL", "None"))
+    undisturbed = kernel.value("seen")
+    assert len(undisturbed) == 12 and undisturbed[:4] != undisturbed[4:8]
+    kernel.run(cell.replace("KILL", "6"))
+    assert kernel.last("run.attempts") == 2 and kernel.value("seen") == undisturbed
+
+
+def test_a_loader_without_a_batch_size_says_what_it_needs(kernel):
+    assert "such as 32, not None" in kernel.fail("%%tpu_train\ntpu.loader([1, 2], None)")[1].message
+
+
 def test_retries_give_up_and_never_follow_the_users_exception(kernel):
     cell, found = kernel.fail("%%tpu_train --retries 9\ntpu.checkpoint(1)\nos._exit(1)")
     assert kernel.last("run.attempts") == 3 and "got no further" in cell.summary

@@ -77,3 +77,15 @@ def test_nothing_outlives_the_kernel(new_kernel, ending):
             os.kill(pid, signal.SIGKILL)
     until(lambda: not any(map(is_alive, pids)), "the workers to end", 60)
     assert [process.pid for process in tagged(kernel.tag)] == ([kernel.pid] if ending == "restart" else [])
+
+
+@pytest.mark.parametrize("flags", ["--cores 2", "--cores 2x2", "--cores 1", "--mode once"])
+def test_workers_exit_as_python_does_with_hooks_run_and_pools_closed(kernel, flags):
+    cell = kernel.run(f"""%%tpu_train {flags}
+import atexit, concurrent.futures, joblib
+atexit.register(print, "the hook ran")
+pool = concurrent.futures.ProcessPoolExecutor(1)
+sizes = [pool.submit(abs, -1).result(), *joblib.Parallel(2)([joblib.delayed(abs)(-2)])]
+""")
+    assert kernel.value("sizes") == [1, 2] and kernel.warnings() == {}
+    assert "the hook ran" in cell.stdout

@@ -59,3 +59,14 @@ def test_a_million_lines_do_not_flood_the_notebook(kernel):
     cell = kernel.run("%%tpu_train\nfor i in range(500_000):\n    print(tpu.rank, i)")
     assert len(cell.stdout) < 200_000 and "lines not shown" in cell.stdout
     assert "[core 1] 1 0\n" in cell.stdout and "[core 1] 1 499999\n" in cell.stdout
+
+
+def test_programs_that_draw_on_a_terminal_leave_plain_lines(kernel):
+    cell = kernel.run(r"""%%tpu_train --cores 1
+from rich.progress import track
+for _ in track(range(20), "counting", refresh_per_second=100):
+    time.sleep(0.02)
+print("\x1b[?25l\x1b[2K\x1b[1A\x1b[31mred\x1b[0m")
+""")
+    bar, coloured = cell.stdout.splitlines()
+    assert "100%" in bar and "\x1b" not in bar and coloured.endswith(" \x1b[31mred\x1b[0m")

@@ -44,6 +44,67 @@ lazy(torch.ones(3));
     assert kernel.value("tuple(lazy.weight.shape)") == (2, 3)
 
 
+@pytest.mark.parametrize("layout", ["2", "1x2"])
+def test_objects_that_torch_refuses_to_pickle(kernel, layout):
+    (kernel.directory / "jitted.py").write_text("import torch\n@torch.jit.script\ndef twice(x): return 2 * x")
+    kernel.run("""
+import functools, runpy
+from torch.nn.utils.parametrizations import weight_norm
+twice = runpy.run_path("jitted.py")["twice"]
+class Config:
+    @functools.cached_property
+    def width(self): return 3
+normed, scripted = weight_norm(nn.Linear(3, 1)), torch.jit.trace(nn.Linear(3, 1), torch.ones(3))
+loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
+list(loader)
+before = normed.weight.detach().clone()
+""")
+    kernel.run(f"""%%tpu_train --cores {layout}
+x = torch.ones(Config().width)
+seen = [twice(x).tolist(), scripted(x).item(), [int(n) for n in loader]]
+optimizer = torch.optim.SGD(tpu.replicate(normed).parameters(), 0.1)
+normed(x.to(tpu.device)).backward()
+xm.optimizer_step(optimizer)
+made = weight_norm(nn.LSTM(3, 2), "weight_hh_l0").to(tpu.device)
+""")
+    kernel.run("del loader")
+    assert kernel.value("seen") == [[2, 2, 2], kernel.value("scripted(x).item()"), [1, 2]]
+    assert kernel.value("torch.equal(before, normed.weight), tuple(made(x[None])[0].shape)") == (False, (1, 2))
+
+
+def test_a_class_of_the_cell_brings_the_helpers_that_it_uses(kernel):
+    cell = kernel.run("""%%tpu_train
+import argparse, functools
+from math import *
+class Config:
+    def __init__(self): self.scale = 9
+config, add, lock, device = Config(), functools.partial(torch.add, other=1), threading.Lock(), tpu.device
+arguments = argparse.Namespace(rate=0.5)
+class Net(nn.Module):
+    def forward(self, x): return add(x.to(device)) * sqrt(config.scale)
+    def locked(self): return lock
+net = Net()
+""")
+    assert kernel.value("net(torch.ones(1)).item(), arguments.rate") == (6, 0.5)
+    assert "sqrt" not in cell.summary
+
+
+def test_results_that_shared_a_part_still_do(kernel):
+    kernel.run("backbone = nn.Linear(2, 2)\ngrown = nn.Sequential(nn.Linear(2, 2))\ninner = grown[0]")
+    kernel.run("""%%tpu_train
+class Head(nn.Linear): pass
+early, other = Head(2, 2), Head(2, 2)
+model = tpu.replicate(nn.Sequential(backbone, early, nn.Linear(2, 1)))
+late, weights = model[2], {"last": model[2].weight}
+grown.append(nn.ReLU())
+with torch.no_grad():
+    backbone.bias.fill_(7), inner.bias.fill_(8)
+""")
+    shared = "model[0] is backbone, model[1] is early, model[2] is late, weights['last'] is late.weight"
+    assert all(kernel.value(f"{shared}, type(early) is type(other) is Head, grown[0] is inner"))
+    assert kernel.value("model[0].bias.tolist(), grown[0].bias.tolist(), len(grown)") == ([7, 7], [8, 8], 2)
+
+
 def test_directory_path_variables_and_edited_modules(kernel):
     (kernel.directory / "lib").mkdir()
     module = kernel.directory / "lib/my_helpers.py"

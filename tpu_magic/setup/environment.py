@@ -20,6 +20,8 @@ _PER_PROCESS = (
 )
 # The job sets these itself, after the fork.
 _PER_RUN = ("XLA_USE_SPMD", "CPU_NUM_DEVICES")
+# ipykernel sets these, and Rich then takes a pipe for a terminal and prints every frame of its bars.
+_PRETEND_TERMINAL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 _CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
 _ACCELERATOR_NAMES = {"v5e": "v5litepod", "7x": "tpu7x"}
 _HOST_NAME = re.compile(r"[\w.:\[\]-]+")
@@ -46,7 +48,7 @@ def worker_environment(inherited: Mapping[str, str], host: Layout) -> dict[str, 
     environment = {
         name: value
         for name, value in inherited.items()
-        if name not in _PER_PROCESS + _PER_RUN and not name.startswith("XRT_")
+        if name not in _PER_PROCESS + _PER_RUN + _PRETEND_TERMINAL and not name.startswith("XRT_")
     }
     environment["PJRT_DEVICE"] = host.device.upper()
     # Up to torch 2.8, importing torch_xla starts as many as 32 Inductor processes, which XLA never uses.

@@ -50,6 +50,11 @@ def tensors_of(model: Any) -> dict[str, Any]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
+def parts_of(model: Any) -> list[Any]:
+    """In the same order for two models of one `structure`."""
+    return [*model.modules(), *model.parameters()]
+
+
 def structure(model: Any) -> tuple[Any, ...]:
     modules = [(name, type(module).__name__) for name, module in model.named_modules()]
     # A lazy layer has no shape until its first use.

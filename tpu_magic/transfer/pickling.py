@@ -77,6 +77,8 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_definition(value)
         if type(value) is _CACHED and value.__module__ == "__main__":  # it would go by a name that no core has
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # it holds a lock up to Python 3.11
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle knows only plain modules, and `transformers` or `torch.backends.cudnn` are none.
@@ -91,6 +93,8 @@ class Pickler(cloudpickle.Pickler):
                 return _typed_storage, (value._untyped_storage, value.dtype)
             if type(value) is torch.UntypedStorage and value.device.type == "cpu":
                 return _reduce_storage(value)
+            if reduced := _torch_objects().reduce_stubborn(value):
+                return reduced
         if (numpy := sys.modules.get("numpy")) is not None and type(value) in (numpy.ndarray, numpy.memmap):
             return self._reduce_array(value)
         return NotImplemented
@@ -122,6 +126,11 @@ class Pickler(cloudpickle.Pickler):
         if array.dtype.kind in "mM":  # dates have no buffer interface
             return numpy.ndarray.view, (numpy.asarray(array).view("i8"), array.dtype)
         return numpy.asarray(array).__reduce_ex__(5)
+
+
+@functools.cache
+def _torch_objects() -> ModuleType:
+    return importlib.import_module("tpu_magic.transfer.torch_objects")
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

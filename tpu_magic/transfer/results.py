@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
+import functools
 import pathlib
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from tpu_magic.transfer.inputs import Shipment
-from tpu_magic.transfer.models import ModelState, is_model, structure, unwrapped
+from tpu_magic.transfer.models import ModelState, is_model, parts_of, structure, unwrapped
 from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
 from tpu_magic.transfer.pickling import Pickler, Unpickler, supplied
 from tpu_magic.units import size
@@ -32,6 +34,10 @@ _LIBRARY_DATA = {
     "pandas": ("DataFrame", "Series", "Index"),
     "polars": ("DataFrame", "Series"),
 }
+# A config, a tokenizer or a transform that a class of the cell uses is smaller than this; a Trainer is not.
+_LARGEST_HELPER = 64 * 2**20
+# Objects that the reader has too, by the result that brought them. The definitions that were sent are under "".
+Known = Mapping[str, Sequence[Any]]
 
 
 @dataclass
@@ -71,7 +77,7 @@ def is_data(value: Any) -> bool:
             pending += [*item, *item.values()]
         elif isinstance(item, list | tuple | set | frozenset | deque):
             pending += item
-        elif isinstance(item, SimpleNamespace):
+        elif isinstance(item, SimpleNamespace | argparse.Namespace):
             pending += vars(item).values()
         elif dataclasses.is_dataclass(item) and not isinstance(item, type):
             pending += [getattr(item, part.name, None) for part in dataclasses.fields(item)]
@@ -82,7 +88,7 @@ def is_data(value: Any) -> bool:
 
 
 def _is_code(value: Any) -> bool:
-    return isinstance(value, ModuleType | FunctionType | type)
+    return isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type)
 
 
 def _same(value: Any) -> Any:
@@ -90,22 +96,38 @@ def _same(value: Any) -> Any:
 
 
 class CpuPickler(Pickler):
-    """Moves tensors to the CPU, and refers to the definitions in `known` by their position."""
+    """Moves tensors to the CPU, and refers to what is in `known` by its position."""
 
     def __init__(
-        self, target: Packed, namespace: Mapping[str, Any], known: list[Any], *, share_globals: bool = False
+        self, target: Packed, namespace: Mapping[str, Any], known: Known, *, share_globals: bool = False
     ) -> None:
         # A class of the cell keeps the globals that it was trained with, and disturbs none of the notebook's.
         super().__init__(target, namespace, share_globals=share_globals)
-        self._known = {id(definition): index for index, definition in enumerate(known)}
+        self._known = known
+        self._places = {id(item): (owner, at) for owner, items in known.items() for at, item in enumerate(items)}
+        self._travels: dict[str, bool] = {}
+        # The layers and parameters that went by value.
+        self.parts: list[Any] = []
 
     def wants_global(self, name: str) -> bool:
         value = self.namespace[name]
-        return _is_code(value) or is_data(value)
+        if name not in self._travels:
+            self._travels[name] = _is_code(value) or is_data(value) or self._survives_pickling(value)
+        return self._travels[name]
+
+    def _survives_pickling(self, value: Any) -> bool:
+        trial = Packed(min(_LARGEST_HELPER, self.target.budget - self.target.cost))
+        try:
+            _WithoutGlobals(trial, self.namespace, self._known).dump(value)
+            copies = map(bytearray, trial.buffers)
+            Unpickler(b"".join(trial.stream), copies, functools.partial(_look_up, self._known)).load()
+        except Exception:
+            return False
+        return True
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._known:
-            return supplied, (self._known[id(value)],)
+        if id(value) in self._places:
+            return supplied, (self._places[id(value)],)
         if (torch := sys.modules.get("torch")) is None:
             return super().reducer_override(value)
         if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
@@ -118,7 +140,21 @@ class CpuPickler(Pickler):
             return torch.device, ("cpu",)
         if is_model(value) and unwrapped(value) is not value:
             return _same, (unwrapped(value),)
+        if is_model(value) or isinstance(value, torch.nn.Parameter):
+            self.parts.append(value)
         return super().reducer_override(value)
+
+
+class _WithoutGlobals(CpuPickler):
+    def wants_global(self, name: str) -> bool:
+        return False
+
+
+def _look_up(known: Known, place: tuple[str, int]) -> Any:
+    owner, position = place
+    if owner not in known:
+        raise LookupError(f"it shares a part with `{owner}`, which did not come back")
+    return known[owner][position]
 
 
 class ResultPacker:
@@ -134,23 +170,28 @@ class ResultPacker:
         """Each name has a pickle of its own, so one that fails, here or in the kernel, costs no other."""
         manifest, entries = self._manifest, dict[str, Packed]()
         travelling: dict[int, str] = {}
-        given = {id(model): index for index, (_, model) in enumerate(self._received.models)}
+        unchanged = {
+            id(model): index
+            for index, (_, model) in enumerate(self._received.models)
+            if structure(model) == self._structures[index]
+        }
+        known = {"": self._received.definitions}
         budget = self._rules.limit
-        # Models first: they matter most if the limit is reached.
-        for name, value in sorted(self._chosen(), key=lambda item: not is_model(item[1])):
+        # Models first: they matter most if the limit is reached, and later results may be made of their layers.
+        for name, value in sorted(self._chosen(), key=lambda item: (id(item[1]) not in unchanged, not is_model(item[1]))):
             if id(value) in travelling:
                 manifest.aliases[name] = travelling[id(value)]
                 continue
-            index = given.get(id(value))
-            in_place = index is not None and structure(value) == self._structures[index]
+            in_place = id(value) in unchanged
             if not in_place and not name.isidentifier():
                 manifest.report.left[name] = "its layers changed; give it a name of its own"
                 continue
             target = Packed(budget)
             try:
-                pickler = CpuPickler(target, self._namespace, self._received.definitions)
+                pickler = CpuPickler(target, self._namespace, known)
                 pickler.dump(ModelState.of(value) if in_place else value)
-                pickler.dump(pickler.named_definitions())
+                shared = [] if in_place else [*pickler.parts, *pickler.definitions]
+                pickler.dump((pickler.named_definitions(), shared))
             except TooLarge:
                 manifest.report.left[name] = f"over the limit of {size(self._rules.limit)}; save it to a file"
                 continue
@@ -159,8 +200,9 @@ class ResultPacker:
                 continue
             entries[name], travelling[id(value)] = target, name
             budget -= target.cost
-            if index is not None and in_place:
-                manifest.states[name] = index
+            known[name] = parts_of(value) if in_place else shared
+            if in_place:
+                manifest.states[name] = unchanged[id(value)]
         write_parcel(fd, entries, manifest)
 
     def _chosen(self) -> Iterator[tuple[str, Any]]:
@@ -192,13 +234,18 @@ def apply_results(fd: int, namespace: MutableMapping[str, Any], sent: Shipment) 
     parcel = Parcel(fd)
     manifest: _Manifest = parcel.note or _Manifest()
     report, values, classes = manifest.report, {}, {}
+    known = {"": sent.definitions}
     for name in parcel.names():
         try:
-            unpickler = Unpickler(parcel.stream(name), parcel.copies(name), sent.definitions.__getitem__, shared=False)
-            values[name] = unpickler.load()
-            classes.update({key: kind for key, kind in unpickler.load().items() if isinstance(kind, type)})
+            supply = functools.partial(_look_up, known)
+            unpickler = Unpickler(parcel.stream(name), parcel.copies(name), supply, shared=False)
+            value, (named, shared) = unpickler.load(), unpickler.load()
         except Exception as error:
             report.left[name] = f"cannot be rebuilt in the notebook: {type(error).__name__}: {error}"
+            continue
+        values[name] = value
+        known[name] = parts_of(sent.models[manifest.states[name]][1]) if name in manifest.states else shared
+        classes.update({key: kind for key, kind in named.items() if isinstance(kind, type)})
     parcel.close()
     for name, index in manifest.states.items():
         if name in values:

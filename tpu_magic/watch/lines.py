@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ _BURST = 2000
 _REFILL = 10
 _TAIL = 5
 _TAIL_EVERY = 2.0
+# Escape codes other than colours, which a notebook would show as text.
+_CURSOR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-ln-z]")
 
 
 class Line(NamedTuple):
@@ -81,7 +84,7 @@ class Splitter:
 
 def _visible(line: str) -> str:
     """What a terminal would leave on the screen."""
-    text = line.rstrip("\r").rpartition("\r")[2]
+    text = _CURSOR_CODE.sub("", line.rstrip("\r").rpartition("\r")[2])
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} [... cut]"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import importlib
@@ -11,7 +10,6 @@ import pickle
 import socket
 import ssl
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from tpu_magic.wire.job import Job
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.bars import install_bars
 from tpu_magic.worker.core import live, move_in, run_program
+from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
 from tpu_magic.worker.output import replace_ipythons_display
 from tpu_magic.worker.program import LoadedProgram
@@ -49,8 +48,7 @@ def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher:
     body = Attempt(job, channels, b.Board(channels.board)).seat(job.layout.cores)
     move_in([body])
     start_agent(spawn.report_exits, functools.partial(_end_with, launcher))
-    atexit._clear()  # the launcher's hooks are not ours to run
-    with reporting_failure(body):
+    with exiting_like_python(), reporting_failure(body):
         _become_the_notebook(job, environment)
         runtime.configure(job)
         if job.mode == "cores":
@@ -58,8 +56,6 @@ def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher:
             body.enter(b.Stage.DONE)
         else:
             _run_body(body)
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
 
 
 def _run_body(body: Seat) -> None:

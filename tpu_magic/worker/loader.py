@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,13 +33,15 @@ class Positions(dict[str, Position]):
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._sites: dict[str, list[Any]] = {}
+        # Built and not yet through a pass, or in the middle of one.
+        self.in_use: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
 
-    def find(self, shape: str) -> Position:
+    def origin(self, shape: str) -> str:
         # By order of appearance and not by line number, which an edit of the cell would change.
         sites, site = self._sites.setdefault(shape, []), self._seat.caller()
         if site not in sites:
             sites.append(site)
-        return self.setdefault(f"{shape}#{sites.index(site)}", Position())
+        return f"{shape}#{sites.index(site)}"
 
 
 class _Share(DistributedSampler):
@@ -57,6 +61,8 @@ class ShardedLoader:
             )
         if taken := {"sampler", "batch_sampler"} & options.keys():
             raise TypeError(f"tpu.loader chooses each core's samples itself; leave out `{taken.pop()}`.")
+        if type(batch_size) is not int or batch_size < 1:
+            raise ValueError(f"tpu.loader needs the samples in one core's batch, such as 32, not {batch_size!r}.")
         self.dataset, self.batch_size = dataset, batch_size
         self._seat = seat
         own = options.pop("generator", None)
@@ -67,12 +73,27 @@ class ShardedLoader:
         self._generator = torch.Generator()
         self._host = DataLoader(dataset, batch_size, sampler=self._share, generator=self._generator, **options)
         self._on_device = runtime.prefetching(self._host)
-        self._position = seat.state(Positions).find(f"{len(dataset)}/{batch_size}/{shuffle}")
+        self._positions = seat.state(Positions)
+        self._origin: str = self._positions.origin(f"{len(dataset)}/{batch_size}/{shuffle}")
+        self._twins = weakref.WeakSet(other for other in self._positions.in_use if other._origin == self._origin)
+        self._positions.in_use.add(self)
+
+    @functools.cached_property
+    def _position(self) -> Position:
+        """Chosen at the first batch: by then a loader that this one replaces is gone, and a twin is not."""
+        return self._positions.setdefault(f"{self._origin}.{len(self._twins)}", Position())
 
     def __len__(self) -> int:
         return len(self._host)
 
     def __iter__(self) -> Iterator[Any]:
+        self._positions.in_use.add(self)
+        try:
+            yield from self._batches()
+        finally:
+            self._positions.in_use.discard(self)
+
+    def _batches(self) -> Iterator[Any]:
         position = self._position
         if position.resumed:
             position.resumed = False

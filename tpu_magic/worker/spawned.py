@@ -90,7 +90,7 @@ class SpawnedFunction:
         if structure(model) != expected:
             raise ValueError
         target = Packed(seat.job.results.limit)
-        CpuPickler(target, {}, []).dump(ModelState.of(model))
+        CpuPickler(target, {}, {}).dump(ModelState.of(model))
         return target
 
     def collect(self) -> None:

@@ -20,6 +20,7 @@ from tpu_magic.wire import board as b
 from tpu_magic.wire.exchange import Exchange
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.core import move_in
+from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import reporting_failure
 from tpu_magic.worker.seat import Seat, current, seats
 from tpu_magic.worker.spawned import SpawnedFunction
@@ -50,6 +51,10 @@ class _CoreProcess(multiprocessing.context.ForkProcess):
     def start(self) -> None:
         super().start()
         _processes.add(self)
+
+    def run(self) -> None:
+        with exiting_like_python():
+            super().run()
 
     def terminate(self) -> None:
         """When one core dies the pool ends the rest, and the first could no longer be told from them."""
