@@ -45,6 +45,8 @@ class TpuMagics(Magics):
             yield self.loaded
         except BadUsage as error:
             raise UsageError(str(error)) from None
+        except SyntaxError as error:
+            raise error.with_traceback(None) from None
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # without our frames, which say nothing
 

@@ -45,6 +45,20 @@ def test_each_warning_comes_once_with_its_line(kernel, code, change, said):
     assert said in kernel.warnings()[code].message
 
 
+@pytest.mark.parametrize(("move", "trains"), [("model.to(tpu.device)", False), ("tpu.replicate(model)", True)])
+def test_an_optimizer_from_the_notebook_trains_or_is_reported(kernel, move, trains):
+    kernel.run("model = nn.Linear(2, 1)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)")
+    before = kernel.value("model.bias.item()")
+    kernel.run(f"""%%tpu_train
+{move}
+for x in tpu.loader(torch.ones(8, 2), 1):
+    model(x).sum().backward()
+    xm.optimizer_step(optimizer)
+""")
+    assert (kernel.value("model.bias.item()") != before) == trains
+    assert list(kernel.warnings()) == ([] if trains else ["optimizer-detached"])
+
+
 def test_a_sharded_model_has_not_diverged(kernel):
     kernel.run("""%%tpu_train
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel

@@ -26,6 +26,7 @@ def test_loading_imports_no_torch_and_unloading_ends_the_launcher(new_kernel):
         ("%%tpu_train\nfor i in []:\n    %time x = 1", "UsageError", "line 3"),
         ("%%tpu_train\nfiles = !ls", "UsageError", "needs IPython"),
         ("%%tpu_train\nx = 1\nx = = 2", "SyntaxError", "x = = 2"),
+        ("%%tpu_train\n%%time\nx = 1", "UsageError", "Put it above %%tpu_train"),
         ("%%tpu_train\nreturn 1", "SyntaxError", "outside function"),
         ("%tpu_setup --cores 0", "UsageError", "such as 4x2"),
     ],
@@ -33,8 +34,15 @@ def test_loading_imports_no_torch_and_unloading_ends_the_launcher(new_kernel):
 def test_bad_input_is_reported_before_anything_starts(kernel, code, ename, said):
     before = kernel.last("run and run.id")
     cell = kernel.attempt(code)
-    assert cell.reply["ename"] == ename and said in cell.text
+    assert cell.reply["ename"] == ename and said in cell.text and "commands.py" not in cell.text
     assert kernel.last("run and run.id") == before
+
+
+def test_a_cell_is_read_as_ipython_reads_it(new_kernel):
+    kernel = new_kernel()
+    kernel.run("from __future__ import annotations")
+    kernel.run("%%time\n%%tpu_train --cores 1\n\n    def one(x: Unknown):\n        return 1\n    value = one(0)")
+    assert kernel.value("value") == 1
 
 
 def test_help_lists_every_flag(kernel):

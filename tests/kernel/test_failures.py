@@ -96,3 +96,8 @@ except tpu_magic.RunError as error:
         True,
         "hbm-oom",
     )
+
+
+def test_asking_for_input_says_that_the_cores_have_none(kernel):
+    _, found = kernel.fail("%%tpu_train\nname = input('Name? ')")
+    assert found.code == "user-error" and "no keyboard" in found.fix

@@ -53,7 +53,8 @@ def test_hugging_face_trainer(kernel):
     kernel.run(f"""{DATA}
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
 config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
-model = BertForSequenceClassification(config)
+BertForSequenceClassification(config).save_pretrained("pretrained")
+model = BertForSequenceClassification.from_pretrained("pretrained")
 rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(16)]
 class Pause(TrainerCallback):
     def on_step_end(self, *args, **kwargs): pause()
@@ -69,6 +70,24 @@ report(model)
     kernel.run("arguments = TrainingArguments('out', use_cpu=True)")
     _, found = kernel.fail("%%tpu_train\nTrainer(model, arguments, train_dataset=rows).train()")
     assert found.code == "cannot-send" and "`arguments`" in found.message and "inside the `%%tpu_train`" in found.fix
+
+
+def test_hugging_face_trainer_evaluates_saves_and_predicts(kernel):
+    kernel.run("""%%tpu_train
+from transformers import AutoModelForSequenceClassification, BertConfig, Trainer, TrainingArguments
+config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+AutoModelForSequenceClassification.from_config(config).save_pretrained(f"pretrained-{tpu.rank}")
+xm.rendezvous("saved")
+model = AutoModelForSequenceClassification.from_pretrained("pretrained-0")
+rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(8)]
+each_epoch = dict(eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
+arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=2, **each_epoch)
+trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+trainer.train()
+logits = trainer.predict(rows).predictions
+""")
+    again = "model.eval()(torch.tensor([row['input_ids'] for row in rows])).logits.detach()"
+    assert kernel.value(f"np.allclose(logits, {again}, atol=1e-5), len(os.listdir('out'))") == (True, 2)
 
 
 @pytest.mark.parametrize(("package", "layout"), [("lightning", "2"), ("pytorch_lightning", "1x2")])
@@ -106,9 +125,9 @@ def train(fabric):
         fabric.backward(F.mse_loss(net(x), y))
         optimizer.step()
     report(net)
-Fabric(accelerator="tpu").launch(train)
+Fabric(accelerator="tpu", devices=8).launch(train)
 """
-    check(kernel, cell, "once", layout)
+    assert "asks for devices=8" in check(kernel, cell, "once", layout).summary
 
 
 def test_distributed_data_parallel(kernel):

@@ -222,6 +222,10 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "The optimizer steps without a gradient reduction, so each core trains a different model.",
             "use `xm.optimizer_step(optimizer)` in place of `optimizer.step()`.",
         ),
+        "optimizer-detached": (
+            "The optimizer has the parameters from before the model moved to the device, so nothing is trained.",
+            "move the model with `tpu.replicate(model)`, or build the optimizer after `model.to(device)`.",
+        ),
     },
 }
 

@@ -23,11 +23,10 @@ from tpu_magic.run.script import script_request
 from tpu_magic.session import current_session
 from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.flow import Setup, prove
-from tpu_magic.transfer.cell import parse_cell
+from tpu_magic.transfer.cell import cell_program, parse_cell
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
 from tpu_magic.views.widget import is_attended, screen_for
 from tpu_magic.wire.frames import Sources
-from tpu_magic.wire.job import Program
 from tpu_magic.xla.guard import Guard
 
 
@@ -84,8 +83,7 @@ class Commands:
     def train(self, options: RunOptions, cell: str) -> None:
         notebook = notebook_of(self._shell)
         label = f"Cell {len(notebook.history) - 1}"
-        # The magic's own line counts, so that line numbers are those of the editor.
-        program = Program(f"<{label}, tpu_train {os.urandom(2).hex()}>", "\n" + cell)
+        program = cell_program(label, cell, self._shell.compile.flags)
         Sources({program.filename: (label, program.source)}).register()
         tree = parse_cell(program)
         self._run(Request(program, tree, label, options, notebook))

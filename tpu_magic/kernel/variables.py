@@ -21,7 +21,7 @@ _HISTORY = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_exit_code")
 
 class _Saver(CpuPickler):
     def __init__(self, target: Packed, namespace: MutableMapping[str, Any]) -> None:
-        super().__init__(target, namespace, [], share_globals=True)
+        super().__init__(target, namespace, {}, share_globals=True)
 
     def wants_global(self, name: str) -> bool:
         return False  # each is saved under its own name

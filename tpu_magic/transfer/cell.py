@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import __future__
+
 import ast
 import linecache
+import os
 import re
+import textwrap
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.wire.job import Program
 
 _IPYTHON_SYNTAX = re.compile(r"([\w., ]+=\s*)?[!%]|\?|[\w.]+\?+$")
+
+
+def cell_program(label: str, cell: str, shell_flags: int) -> Program:
+    if re.match(r"(\s*\n)?[ \t]+\S", cell):  # IPython lets a pasted block keep its indentation
+        cell = textwrap.dedent(cell)
+    # The magic's own line counts, so that line numbers are those of the editor.
+    name = f"<{label}, tpu_train {os.urandom(2).hex()}>"
+    return Program(name, "\n" + cell, flags=shell_flags & __future__.annotations.compiler_flag)
 
 
 def parse_cell(program: Program) -> ast.Module:
@@ -18,6 +30,8 @@ def parse_cell(program: Program) -> ast.Module:
         compile(program.source, program.filename, "exec", dont_inherit=True)
     except SyntaxError as error:
         line = linecache.getline(program.filename, error.lineno or 0).strip()
+        if line.startswith("%%") and not line.startswith("%%tpu_train"):
+            raise BadUsage(f"line {error.lineno} (`{line}`) is a cell magic. Put it above %%tpu_train.") from None
         if _IPYTHON_SYNTAX.match(line):
             raise BadUsage(
                 f"line {error.lineno} (`{line}`) needs IPython, which the cores do not run. Move it to a "

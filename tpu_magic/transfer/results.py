@@ -178,7 +178,9 @@ class ResultPacker:
         known = {"": self._received.definitions}
         budget = self._rules.limit
         # Models first: they matter most if the limit is reached, and later results may be made of their layers.
-        for name, value in sorted(self._chosen(), key=lambda item: (id(item[1]) not in unchanged, not is_model(item[1]))):
+        for name, value in sorted(
+            self._chosen(), key=lambda item: (id(item[1]) not in unchanged, not is_model(item[1]))
+        ):
             if id(value) in travelling:
                 manifest.aliases[name] = travelling[id(value)]
                 continue

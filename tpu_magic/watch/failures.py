@@ -12,6 +12,7 @@ from tpu_magic.host.processes import describe_exit
 from tpu_magic.units import core_list
 from tpu_magic.wire.frames import Frame, Stack, format_stack, quoted, user_line
 
+_NO_INPUT = ("EOFError: EOF when reading a line", "bdb.BdbQuit")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)")
 _RUNTIME_FAULT = re.compile(r"RuntimeError: .*\b(INTERNAL|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED|DATA_LOSS): ")
 # These describe a log. In an exception that we caught, they are the user's own words or noise.
@@ -45,6 +46,8 @@ def from_exception(event: dict[str, Any], cores: list[int], started: bool) -> Di
         code, fix = known.code, known.fix
     elif _WORKER_DIED.search(headline):
         code, fix = "core-crashed", "try `num_workers=0`, which shows a crash in the dataset with its line."
+    elif headline.startswith(_NO_INPUT):
+        code, fix = "user-error", "ask for input, or debug, in an ordinary cell: the cores have no keyboard."
     else:
         code, fix = "user-error" if started and not _RUNTIME_FAULT.match(headline) else "unknown", ""
     message = f"{_who(cores)} raised {headline}{site}"

@@ -42,6 +42,8 @@ class Program:
     filename: str
     source: str
     argv: list[str] | None = None
+    # For compile(): the notebook's `from __future__` imports.
+    flags: int = 0
 
 
 @dataclass(frozen=True)

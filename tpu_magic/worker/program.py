@@ -83,5 +83,5 @@ def _compile(program: Program) -> tuple[Any, Any]:
     shows_value = program.argv is None and not program.source.rstrip().endswith(";")
     if shows_value and tree.body and isinstance(final := tree.body[-1], ast.Expr):
         tree.body.pop()
-        last = compile(ast.Expression(final.value), program.filename, "eval", dont_inherit=True)
-    return compile(tree, program.filename, "exec", dont_inherit=True), last
+        last = compile(ast.Expression(final.value), program.filename, "eval", program.flags, dont_inherit=True)
+    return compile(tree, program.filename, "exec", program.flags, dont_inherit=True), last

@@ -35,6 +35,10 @@ class Scalars:
         self._changed_in_place: set[str] = set()
         self._fetching = threading.Lock()
 
+    @property
+    def has_loss(self) -> bool:
+        return bool(self._loss_names)
+
     def hold_loss(self, site: Hashable, loss: Any) -> None:
         """Each place that calls backward() gets a curve, as a GAN needs."""
         name = self._loss_names.get(site)

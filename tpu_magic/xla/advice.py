@@ -19,6 +19,7 @@ _REPEATS = 3
 # A clean loop compiles in its first steps, for a short last batch, and for evaluation.
 _COMPILE_WINDOW, _COMPILING_STEPS, _COMPILING_SYNCS = 12, 7, 10
 _PACE_WINDOW = 9
+_EARLY_STEPS = 100
 _EARLY_SYNCS, _THEN_EVERY = 40, 50
 
 
@@ -33,7 +34,7 @@ class Advisor:
         self._reductions_seen: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._fallbacks: _FallbackFinder | None = None
         self._paces: list[int] = []
-        self._stepped_at = 0
+        self._stepped_at = self._steps_for_nothing = 0
         # The hooks keep these three.
         self.reductions = self.waited_ns = 0
         # A virtual collective computes the step early. On a TPU it would be pending until the sync.
@@ -45,6 +46,8 @@ class Advisor:
             self._seat.warn(finding(code, message + quoted(site), cores=[self._seat.rank]))
 
     def after_step(self, optimizer: Any) -> None:
+        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
+            self._check_attached(optimizer)
         if self._seat.world_size == 1:
             return
         now = time.monotonic_ns()
@@ -53,8 +56,18 @@ class Advisor:
         if len(self._paces) == _PACE_WINDOW:  # the median, so that one evaluation or save does not count
             self._seat.slot[b.OWN_STEP_NS] = sorted(self._paces)[_PACE_WINDOW // 2]
             self._paces.clear()
-        if self._seat.slot[b.STEPS] < 100:
+        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
             self._check_reduced(optimizer)
+
+    def _check_attached(self, optimizer: Any) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if self._seat.scalars.has_loss and not any(p.is_xla or p.grad is not None for p in parameters):
+            self._steps_for_nothing += 1
+            if self._steps_for_nothing == _REPEATS:
+                message = (
+                    "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient."
+                )
+                self._warn("optimizer-detached", f"{message} Nothing is trained.", self._seat.caller())
 
     def _check_reduced(self, optimizer: Any) -> None:
         """A sharded model reduces too, by reduce_scatter."""

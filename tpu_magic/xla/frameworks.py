@@ -30,6 +30,9 @@ def install() -> None:
         ("accelerate.utils.environment", "clear_environment", _unless_threaded),
         ("transformers.training_args", "TrainingArguments.__post_init__", _without_fused_optimizer),
         ("transformers.trainer_callback", "CallbackHandler.on_train_begin", _with_trainer_total),
+        ("transformers.modeling_utils", "kernelize", _unless_on_xla),
+        ("lightning.fabric.accelerators.xla", "_parse_tpu_devices", _with_the_cores_there_are),
+        ("lightning_fabric.accelerators.xla", "_parse_tpu_devices", _with_the_cores_there_are),
     ]
     for package in ("lightning.pytorch", "pytorch_lightning"):
         adapters += [
@@ -105,6 +108,20 @@ def _without_fused_optimizer(finish: Callable[..., None], arguments: Any) -> Non
         arguments.optim = "adamw_torch"
         current().notify("The Trainer uses `adamw_torch`: its default, the fused AdamW, does not run on XLA.")
     finish(arguments)
+
+
+def _unless_on_xla(kernelize: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    """A pretrained model looks for hub kernels at each train() and eval(), and that search raises on XLA."""
+    if not any(parameter.is_xla for parameter in model.parameters()):
+        kernelize(model, *args, **kwargs)
+
+
+def _with_the_cores_there_are(parse: Callable[[Any], Any], devices: Any) -> Any:
+    layout = current().job.layout
+    if str(devices).isdigit() and int(devices) not in (0, 1, layout.cores):
+        current().notify(f"The cell asks for devices={devices}; it runs on what there is, {layout}.")
+        devices = layout.cores
+    return parse(devices)
 
 
 def _expect_steps(remaining: float) -> None:
