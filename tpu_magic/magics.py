@@ -46,7 +46,7 @@ class TpuMagics(Magics):
         except BadUsage as error:
             raise UsageError(str(error)) from None
         except SyntaxError as error:
-            raise error.with_traceback(None) from None
+            raise type(error)(*error.args) from None
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # without our frames, which say nothing
 

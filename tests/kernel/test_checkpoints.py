@@ -64,16 +64,16 @@ for epoch in range(3):
     if epoch < step // 4:
         continue
     for batch in {batches}:
-        if (tpu.attempt, tpu.rank, step) == (1, 0, KILL):
+        if (tpu.attempt, tpu.rank, step) == (1, 0, WHEN):
             os.kill(os.getpid(), signal.SIGKILL)
         seen.append([part.tolist() for part in batch])
         step += 1
         tpu.checkpoint(step, seen=seen)
 """
-    kernel.run(cell.replace("KILL", "None"))
+    kernel.run(cell.replace("WHEN", "None"))
     undisturbed = kernel.value("seen")
     assert len(undisturbed) == 12 and undisturbed[:4] != undisturbed[4:8]
-    kernel.run(cell.replace("KILL", "6"))
+    kernel.run(cell.replace("WHEN", "6"))
     assert kernel.last("run.attempts") == 2 and kernel.value("seen") == undisturbed
 
 

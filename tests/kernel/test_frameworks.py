@@ -49,6 +49,22 @@ def test_accelerate(kernel, call, mode, layout):
     check(kernel, call, mode, layout)
 
 
+@pytest.mark.parametrize("layout", ["2", "1x2"])
+def test_accelerate_sees_the_end_of_a_loader_at_its_last_batch(kernel, layout):
+    kernel.run(f"""%%tpu_train --cores {layout}
+from accelerate import Accelerator
+accelerator = Accelerator(gradient_accumulation_steps=4)
+model, loader = accelerator.prepare(nn.Linear(1, 1), DataLoader(range(85), 2))
+gathered, synced = [], []
+for epoch in range(2):
+    for index, batch in enumerate(loader):
+        with accelerator.accumulate(model):
+            gathered += accelerator.gather_for_metrics(batch).tolist()
+            synced += [index] * accelerator.sync_gradients
+""")
+    assert kernel.value("gathered, synced") == (2 * list(range(85)), 2 * [3, 7, 11, 15, 19, 21])
+
+
 def test_hugging_face_trainer(kernel):
     kernel.run(f"""{DATA}
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainerCallback, TrainingArguments

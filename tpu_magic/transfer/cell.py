@@ -1,7 +1,6 @@
 """Turns the text of a cell into Python, or says why it cannot run."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tpu_magic.transfer.bulk_write import Piece, write_pieces
+
 # Smaller buffers are cheaper to copy than to give pages of their own.
 LARGE_BUFFER = 64 * 1024
 _TRAILER = struct.Struct("Q")
@@ -56,15 +58,14 @@ class Packed:
 
 def write_parcel(fd: int, entries: Mapping[str, Packed], note: Any = None) -> None:
     position = 0
+    pieces: list[Piece] = []
 
-    def put(*pieces: bytes | memoryview) -> tuple[int, int]:
+    def put(*parts: bytes | memoryview) -> tuple[int, int]:
         nonlocal position
         start = position = -(-position // mmap.PAGESIZE) * mmap.PAGESIZE
-        for piece in pieces:
-            rest = memoryview(piece)
-            while rest:
-                written = os.pwrite(fd, rest[: 2**28], position)  # in parts, so that Interrupt gets through
-                position, rest = position + written, rest[written:]
+        for part in parts:
+            pieces.append((position, memoryview(part)))
+            position += len(part)
         return start, position
 
     def put_once(buffer: memoryview) -> tuple[int, int]:
@@ -74,10 +75,9 @@ def write_parcel(fd: int, entries: Mapping[str, Packed], note: Any = None) -> No
         return written_at[key]
 
     written_at: dict[object, tuple[int, int]] = {}
-    os.ftruncate(fd, 0)
     index = {name: (put(*p.stream), [put_once(buffer) for buffer in p.buffers]) for name, p in entries.items()}
     start, end = put(pickle.dumps((index, note)))
-    os.pwrite(fd, _TRAILER.pack(start), end)
+    write_pieces(fd, [*pieces, (end, memoryview(_TRAILER.pack(start)))], end + _TRAILER.size)
 
 
 class Parcel:

@@ -15,6 +15,7 @@ from torch_xla._internal import tpu
 from tpu_magic.importing import when_imported
 from tpu_magic.wire import board as b
 from tpu_magic.worker.seat import current, seats
+from tpu_magic.xla.accelerate_loader import in_step_with_the_cell
 
 
 def install() -> None:
@@ -27,6 +28,7 @@ def install() -> None:
         ("accelerate.launchers", "notebook_launcher", _launch_on_xla),
         ("accelerate.state", "PartialState.__init__", _with_local_index),
         ("accelerate.accelerator", "Accelerator.prepare_model", _with_equal_weights),
+        ("accelerate.data_loader", "MpDeviceLoaderWrapper.__iter__", in_step_with_the_cell),
         ("accelerate.utils.environment", "clear_environment", _unless_threaded),
         ("transformers.training_args", "TrainingArguments.__post_init__", _without_fused_optimizer),
         ("transformers.trainer_callback", "CallbackHandler.on_train_begin", _with_trainer_total),
