@@ -179,7 +179,7 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
             print(f"  extra RAM                 {extra:.2f} GiB")
             with_data, without, one_copy = compare(
                 "s",
-                3,
+                9,
                 start_with_it=lambda: self._until_written(self.ours, send.format("data")),
                 start_without=lambda: self._until_written(self.ours, send.format("small")),
                 one_copy=lambda: self.ours.run(copy) and self.ours.value("took"),

@@ -101,7 +101,7 @@ class ShardedLoader:
             yield from self._pass()
             if not (rest_is_empty and position.skip_empty_rest):
                 return
-        if position.batches:  # the last pass was left early
+        if position.batches:  # the last pass was left, and something still holds it
             position.epoch, position.batches = position.epoch + 1, 0
         yield from self._pass()
 
@@ -112,7 +112,11 @@ class ShardedLoader:
         self._generator.manual_seed(hash((self._seed, position.epoch, self._seat.rank)) % 2**32)
         batches = iter(self._on_device)
         self._seat.slot[b.BATCH] = position.batches
-        for batch in batches:
-            position.batches += 1
-            yield batch
-        position.epoch, position.batches = position.epoch + 1, 0
+        epoch = position.epoch
+        try:
+            for batch in batches:
+                position.batches += 1
+                yield batch
+        finally:  # after a `break` too, or a resume would go on with a pass that the cell had left
+            if position.epoch == epoch:
+                position.epoch, position.batches = epoch + 1, 0
