@@ -14,6 +14,8 @@ colab_pins := torch==2.9.0 torch_xla==2.9.0 ipython==7.34.0 ipykernel==6.17.1 ip
 	traitlets==5.7.1 cloudpickle==3.1.2 numpy==2.1.3 accelerate==1.14.0 transformers==5.15.0 'jupyter_client<8'
 kaggle_python := 3.12
 kaggle_pins := torch==2.8.0 torch_xla==2.8.0
+older_python := 3.11
+older_pins := torch==2.7.1 torch_xla==2.7.0
 oldest_python := 3.10
 oldest_pins := torch==2.6.0 torch_xla==2.6.1
 # uv does not look among pyenv's versions by itself.
@@ -31,7 +33,7 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev .venv-colab/.ready
 	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" TEST_DEADLINE=1800 $(VENV)/bin/python -m pytest -m slow
 
-# test-colab, test-kaggle, test-oldest
+# test-colab, test-kaggle, test-older, test-oldest
 test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(TESTS)
 

@@ -129,7 +129,7 @@ class Bench:
             kernel.run(STEPS)
         ours, bare = compare(
             "steps/s",
-            15,
+            41,
             watched=lambda: statistics.mean(self._written(self.ours, "%%tpu_train --cores 2\nwork(tpu.rank)")),
             unwatched=lambda: statistics.mean(self._written(self.peer, "bare(2)")),
         )

@@ -1,8 +1,4 @@
 import os
-import random
-import signal
-import subprocess
-import sys
 
 import pytest
 from harness import until
@@ -129,35 +125,28 @@ position = tpu.resume(data=data)
     assert "No space left" in kernel.warnings()["checkpoint-failed"].message
 
 
-WRITER = """
-import pathlib, sys
-from tpu_magic.wire.checkpoint_files import add_checkpoint
-def write(file):
-    for part in range(64):
-        file.write(bytes([number]) * 65536)
-        file.flush()
-for number in range(256):
-    add_checkpoint(pathlib.Path(sys.argv[1]), write)
-    print(number, flush=True)
-"""
-
-
-def test_kills_at_random_moments_of_a_write_never_lose_the_last_good_one(tmp_path):
-    moments, draft = random.Random(0), tmp_path / "checkpoint.part"
-    for _ in range(20):
-        with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], stdout=subprocess.PIPE) as writer:
-            writer.stdout.readline()
-            target = moments.randrange(64 * 65536)
-            while writer.poll() is None:
-                try:
-                    if draft.stat().st_size >= target:
-                        writer.send_signal(signal.SIGKILL)
-                        break
-                except FileNotFoundError:
-                    pass
-            confirmed = int(([0, *writer.stdout.read().split()])[-1])
-        data = newest_first(tmp_path)[0].read_bytes()
-        assert data == data[:1] * 64 * 65536 and data[0] >= confirmed
+def test_kills_at_20_random_moments_of_a_write_never_lose_the_last_good_one(kernel):
+    kernel.run("""%%tpu_train --retries 20 --name killed
+import contextlib, pathlib, random
+data, confirmed = torch.zeros(2**21), pathlib.Path("confirmed")
+position = tpu.resume(data=data)
+assert data.eq(position).all() and position >= (confirmed.stat().st_size if confirmed.exists() else 0)
+def kill_at(size):
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getsize(".tpu_magic/checkpoints/killed/checkpoint.part") >= size:
+                os.kill(os.getpid(), signal.SIGKILL)
+start = position
+while tpu.attempt <= 20:
+    position += 1
+    tpu.checkpoint(position, data=data.fill_(position))
+    if tpu.is_master:
+        confirmed.write_bytes(bytes(position))
+        if position == start + 1:
+            threading.Thread(target=kill_at, args=[random.Random(tpu.attempt).randrange(data.nbytes)]).start()
+""")
+    assert kernel.last("run.attempts") == 21 and kernel.value("position") >= 20
+    assert kernel.warnings() == {}
 
 
 def test_a_name_resumes_in_another_kernel_but_not_in_two_at_once(kernel, new_kernel):
