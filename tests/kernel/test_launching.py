@@ -119,3 +119,18 @@ def test_the_launcher_stays_warm_until_an_import_time_variable_changes(kernel):
     kernel.run("os.environ['OMP_NUM_THREADS'] = '1'")
     kernel.run("%%tpu_train --cores 1\nthreads = torch.get_num_threads()")
     assert kernel.launcher().pid != first and kernel.value("threads") == 1
+
+
+def test_cores_of_one_process_fork_their_loader_workers_in_turn(kernel):
+    kernel.run("""%%tpu_train --cores 1x2
+forking, seen = [], []
+def before():
+    forking.append(1)
+    time.sleep(0.1)  # lets the other core get here, if it can
+    seen.append(len(forking))
+os.register_at_fork(before=before, after_in_parent=forking.pop)
+tpu.gather(None)
+batches = len(list(DataLoader(range(4), num_workers=2)))
+tpu.gather(None)
+""")
+    assert kernel.value("batches, seen") == (4, [1] * 4)

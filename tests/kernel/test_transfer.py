@@ -56,7 +56,7 @@ class Config:
     def width(self): return 3
 normed, scripted = weight_norm(nn.Linear(3, 1)), torch.jit.trace(nn.Linear(3, 1), torch.ones(3))
 loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
-list(loader)
+iter(loader)._shutdown_workers()  # they are gone, and the loader still has their queues
 before = normed.weight.detach().clone()
 """)
     kernel.run(f"""%%tpu_train --cores {layout}
@@ -67,7 +67,6 @@ normed(x.to(tpu.device)).backward()
 xm.optimizer_step(optimizer)
 made = weight_norm(nn.LSTM(3, 2), "weight_hh_l0").to(tpu.device)
 """)
-    kernel.run("del loader")
     assert kernel.value("seen") == [[2, 2, 2], kernel.value("scripted(x).item()"), [1, 2]]
     assert kernel.value("torch.equal(before, normed.weight), tuple(made(x[None])[0].shape)") == (False, (1, 2))
 

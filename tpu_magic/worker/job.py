@@ -10,6 +10,7 @@ import pickle
 import socket
 import ssl
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ def prepare() -> None:
     replace_ipythons_display()
     note_sudden_ends()
     _count_transfers()
+    _fork_in_turn()
 
 
 def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher: int) -> None:
@@ -96,6 +98,18 @@ def _end_with(launcher: int) -> None:
     if os.getppid() != launcher:
         kill_until_gone(lambda: descendants(os.getpid()), Limits.release)
         os._exit(1)
+
+
+def _fork_in_turn() -> None:
+    """Two cores of one process start their loader workers at once, and filelock, for one, refuses the second fork."""
+    fork, turn = os.fork, threading.RLock()
+
+    @functools.wraps(fork)
+    def fork_in_turn() -> int:
+        with turn:  # the child is a copy of this thread, so it releases its copy of the lock
+            return fork()
+
+    os.fork = fork_in_turn
 
 
 def _count_transfers() -> None:
