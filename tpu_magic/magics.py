@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from tpu_magic import options as flags
-from tpu_magic.errors import BadUsage
+from tpu_magic.errors import BadUsage, DiagnosedError
 from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
 
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
@@ -31,6 +32,13 @@ def _documented(parser: Parser) -> Callable[[Any], Any]:
     return decorate
 
 
+def _let_go(error: BaseException | None) -> None:
+    """IPython keeps the last traceback, and through our frames the cell's data, which `del` could then not free."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
 @magics_class
 class TpuMagics(Magics):
     # Made at the first use, since it imports the rest of the package.
@@ -47,7 +55,11 @@ class TpuMagics(Magics):
             raise UsageError(str(error)) from None
         except SyntaxError as error:
             raise type(error)(*error.args) from None
-        except KeyboardInterrupt:
+        except DiagnosedError as error:
+            _let_go(error)
+            raise
+        except KeyboardInterrupt as error:
+            _let_go(error)
             raise KeyboardInterrupt from None  # without our frames, which say nothing
 
     @line_magic

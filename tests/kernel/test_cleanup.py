@@ -90,3 +90,15 @@ if tpu.is_master:  # joblib cannot start its pool from two threads at once
 """)
     assert kernel.value("sizes") == [1, 2] and kernel.warnings() == {}
     assert "the hook ran" in cell.stdout
+
+
+@pytest.mark.parametrize("ending", ["pass", "1 / 0", "unsendable", "print('up'); time.sleep(999)"])
+def test_deleting_the_data_frees_it_however_the_run_ended(kernel, ending):
+    kernel.run("import gc, weakref\ndata, unsendable = np.ones(10**6), threading.Lock()\nheld = weakref.ref(data)")
+    cell = kernel.start(f"%%tpu_train\nlen(data)\n{ending}")
+    if "sleep" in ending:
+        kernel.until(lambda: "up" in cell.stdout, during=cell)
+        kernel.manager.interrupt_kernel()
+    assert (kernel.finish(cell).status == "ok") == (ending == "pass")
+    kernel.run("del data\ngc.collect();")
+    assert kernel.value("held() is None")
