@@ -24,6 +24,7 @@ def kernel(shared_kernel, tmp_path):
     """Set up with 2 virtual cores, with the usual imports and no other names, in `tmp_path`."""
     kernel = shared_kernel
     kernel.directory = tmp_path
+    kernel.widgets.clear()  # libraries in earlier tests leave their progress bars open
     kernel.run(f"%reset -f\n{IMPORTS}\nos.chdir({str(tmp_path)!r})")
     kernel.set_limits()
     kernel.run("os.environ.clear()\nos.environ.update(os.at_first)\n%tpu_setup --device cpu --cores 2")
