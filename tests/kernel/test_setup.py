@@ -56,6 +56,18 @@ def test_the_guard(new_kernel):
         assert kernel.attempt(line).ename == "SetupError", line
 
 
+def test_setup_on_a_tpu_arms_the_guard_unless_told_not_to(new_kernel, tmp_path):
+    node = make_tpu(tmp_path / "root")[0]
+    kernel = new_kernel(PJRT_DEVICE="STANDIN")
+    kernel.run(f"{SESSION}.root = __import__('pathlib').Path({str(tmp_path / 'root')!r})")
+    # Held as it is, setup stops before it could start anything for the made-up TPU.
+    kernel.run(f"import os, torch_xla\nheld = open({str(node)!r})")
+    for flag, guarded in [("", True), ("--no-guard", False), ("", True)]:
+        assert "kernel-holds-device" in kernel.attempt(f"%tpu_setup --no-install {flag}").traceback
+        assert kernel.value("os.environ['PJRT_DEVICE']") == "STANDIN"
+        assert kernel.attempt("torch_xla.device()").ename == ("SetupError" if guarded else "RuntimeError")
+
+
 @pytest.mark.parametrize("how", ["button", "magic"])
 def test_a_kernel_that_has_the_chips_restarts_and_keeps_its_variables(new_kernel, tmp_path, how):
     node = make_tpu(tmp_path / "root")[0]
