@@ -49,6 +49,36 @@ def test_nothing_is_left_after(kernel, ending):
     assert kernel.last("run.status") == {"success": "succeeded", "failure": "failed"}.get(ending, "stopped")
 
 
+def start_replacing_children(kernel, flags):
+    cell = kernel.start(f"""%%tpu_train {flags}
+import subprocess
+while True:
+    subprocess.run(["sh", "-c", "touch up; exec sleep 999"])
+    open("went on", "w")
+""")
+    kernel.until((kernel.directory / "up").exists, during=cell)
+    return cell
+
+
+@pytest.mark.parametrize("flags", ["--cores 2", "--cores 1", "--mode once"])
+def test_an_interrupted_cell_does_not_go_on_when_its_children_die(kernel, flags):
+    cell, launcher = start_replacing_children(kernel, flags), kernel.launcher()
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell).ename == "KeyboardInterrupt" and kernel.launcher() == launcher
+    assert not (kernel.directory / "went on").exists()
+
+
+def test_an_orphaned_cell_does_not_go_on_when_its_children_die(new_kernel):
+    kernel = new_kernel()
+    kernel.run("%tpu_setup --device cpu --cores 1")
+    start_replacing_children(kernel, "")
+    launcher = kernel.launcher()
+    os.kill(kernel.pid, signal.SIGSTOP)  # so that the job is on its own
+    launcher.kill()
+    until(lambda: not kernel.workers(), "the workers to end")
+    assert not (kernel.directory / "went on").exists()
+
+
 def test_nothing_is_left_after_the_launcher_is_killed(kernel):
     cell, pids = start_family(kernel)
     kernel.launcher().kill()
@@ -76,7 +106,8 @@ def test_nothing_outlives_the_kernel(new_kernel, ending):
         for pid in [kernel.pid, *(pids[-1:] if ending == "kill both" else [])]:
             os.kill(pid, signal.SIGKILL)
     until(lambda: not any(map(is_alive, pids)), "the workers to end", 60)
-    assert [process.pid for process in tagged(kernel.tag)] == ([kernel.pid] if ending == "restart" else [])
+    expected = [kernel.pid] if ending == "restart" else []
+    until(lambda: [process.pid for process in tagged(kernel.tag)] == expected, "whoever ended them to end", 60)
 
 
 @pytest.mark.parametrize("flags", ["--cores 2", "--cores 2x2", "--cores 1", "--mode once"])

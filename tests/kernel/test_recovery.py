@@ -84,8 +84,9 @@ def test_in_an_unfamiliar_kernel_interrupt_and_tpu_reset_do_the_job(kernel):
     assert kernel.buttons == {}
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell).ename == "KeyboardInterrupt" and kernel.last("run.status") == "stopped"
+    kernel.run("handlers['comm_close'] = close")
     launcher = kernel.launcher().pid
-    assert "All-reduce" in kernel.run("handlers['comm_close'] = close\n%tpu_reset").text
+    assert "All-reduce" in kernel.run("%tpu_reset").text
     assert kernel.launcher().pid != launcher
     kernel.run("%%tpu_train\nseen = precious, tpu.world_size")
     assert kernel.value("seen") == (1, 2)

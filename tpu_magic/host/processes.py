@@ -97,17 +97,37 @@ def is_stray(process: psutil.Process) -> bool:
 
 
 def kill_until_gone(find: Callable[[], list[psutil.Process]], timeout: float) -> list[int]:
-    """Kills in rounds, since a process can fork between our look and our signal. Returns the survivors."""
+    """Kills in rounds, since a process can fork between our look and its end. Returns the survivors."""
     deadline = time.monotonic() + timeout
-    targets: set[psutil.Process] = set()
+    seen: set[psutil.Process] = set()
+    targets: list[psutil.Process] = []
     while True:
-        targets = {process for process in targets.union(find()) if _still_holds_resources(process)}
-        if not targets or time.monotonic() > deadline:
-            return sorted(process.pid for process in targets)
+        # Only a look that began after the last death shows that nobody is left.
+        if not (targets := targets + [process for process in find() if process not in seen]):
+            return []
+        seen.update(targets)
+        targets = list(filter(_still_holds_resources, targets))
+        # In the order found, parents first, so that none runs on after the death of its child.
         for process in targets:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        time.sleep(0.005)
+        if time.monotonic() > deadline:
+            return sorted(process.pid for process in targets)
+        time.sleep(0.005 * bool(targets))
+
+
+def kill_family(head: psutil.Process, timeout: float) -> list[int]:
+    """Ends a process that adopts orphans, and all its descendants but the caller. Returns the survivors."""
+    try:
+        head.suspend()  # or it could replace its children as fast as they die
+    except psutil.Error:
+        return []
+
+    def members() -> list[psutil.Process]:
+        return [process for process in descendants(head.pid) if process.pid != os.getpid()] if head.is_running() else []
+
+    # The head goes last: without it, an orphan could not be found any more.
+    return kill_until_gone(members, timeout) + kill_until_gone(lambda: [head], timeout)
 
 
 def _still_holds_resources(process: psutil.Process) -> bool:

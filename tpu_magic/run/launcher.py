@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from tpu_magic.host.processes import MARKER, descendants, kill_until_gone, marked, new_marker, stat_fields
+from tpu_magic.host.processes import MARKER, descendants, kill_family, kill_until_gone, marked, new_marker, stat_fields
 from tpu_magic.limits import Limits
 from tpu_magic.run.preload import package_origin
 from tpu_magic.setup.environment import read_on_import
@@ -128,26 +128,21 @@ class Launcher:
     def end_job(self) -> list[int]:
         """Returns the processes that would not die. A launcher that does not confirm is closed."""
         if self.exit_code is None and self.job_pid and not self.lost:
-            kill_until_gone(self._family, Limits.release)
+            self._kill_workers()
             deadline = time.monotonic() + 3
             while self.exit_code is None and not self.lost and time.monotonic() < deadline:
                 self.wait(0.1)
         return self.close() if self.exit_code is None or self.lost else []
 
-    def _family(self) -> list[psutil.Process]:
-        family = descendants(self.pid) if self._process.poll() is None else []
-        if self._job and self._job.is_running():
-            # The job goes last: while it lives, it adopts the orphans even if the launcher is dead.
-            return [process for process in descendants(self._job.pid) if _is_live(process)] or [
-                self._job,
-                *family,
-            ]
-        return family
+    def _kill_workers(self) -> list[int]:
+        if self._job and (survivors := kill_family(self._job, Limits.release)):
+            return survivors
+        return kill_until_gone(lambda: descendants(self.pid) if self._process.poll() is None else [], Limits.release)
 
     def close(self) -> list[int]:
         if self._log < 0:
             return []
-        survivors = kill_until_gone(self._family, Limits.release)
+        survivors = self._kill_workers()
         self._process.kill()
         self.own_exit_code()
         survivors += kill_until_gone(lambda: marked(self.marker.__eq__), Limits.release)
@@ -155,7 +150,3 @@ class Launcher:
         os.close(self._log)
         self._log, self.lost = -1, True
         return survivors
-
-
-def _is_live(process: psutil.Process) -> bool:
-    return stat_fields(f"/proc/{process.pid}/stat")[:1] not in ([], ["Z"])

@@ -15,7 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpu_magic.host.processes import adopt_orphans, descendants, kill_until_gone
+import psutil
+
+from tpu_magic.host.processes import adopt_orphans, descendants, kill_family, kill_until_gone
 from tpu_magic.limits import Limits
 from tpu_magic.transfer.ambient import restore_random_states
 from tpu_magic.wire import board as b
@@ -95,8 +97,17 @@ def _become_the_notebook(job: Job, environment: dict[str, str]) -> None:
 
 
 def _end_with(launcher: int) -> None:
-    if os.getppid() != launcher:
-        kill_until_gone(lambda: descendants(os.getpid()), Limits.release)
+    if os.getppid() == launcher:
+        return
+    job = psutil.Process()
+    try:
+        # From a fork, since a process cannot hold itself still.
+        if helper := os.fork():
+            os.waitpid(helper, 0)
+        else:
+            kill_family(job, Limits.release)
+    finally:
+        kill_until_gone(lambda: descendants(os.getpid()), Limits.release)  # if there was no room for a fork
         os._exit(1)
 
 
