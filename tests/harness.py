@@ -132,8 +132,9 @@ class Kernel:
         self.manager.restart_kernel(now=now)
         self._connect()
 
-    def start(self, code, attended=True):
-        cell = Cell(self.client.execute(code, allow_stdin=attended))
+    def start(self, code, attended=True, stop_on_error=False):
+        """With `stop_on_error`, the kernel also skips a cell that arrives just after the error."""
+        cell = Cell(self.client.execute(code, allow_stdin=attended, stop_on_error=stop_on_error))
         self.cells[cell.id] = cell
         return cell
 

@@ -11,16 +11,16 @@ attempt = tpu.attempt
 ALARM = {"Reset", "Reset and retry", "Keep waiting"}
 
 
-def hang(kernel, flags="", **limits):
+def hang(kernel, stop_on_error=False, **limits):
     kernel.set_limits(idle=2, **limits)
     kernel.run("precious, order = [1], []")
-    cell = kernel.start(HANGS_ONCE.format(flags=flags))
+    cell = kernel.start(HANGS_ONCE.format(flags=""), stop_on_error=stop_on_error)
     kernel.until(lambda: set(kernel.buttons) == ALARM, "the alarm", during=cell)
     return cell
 
 
 def test_reset_and_retry_then_queued_cells_in_order(kernel):
-    cell = hang(kernel)
+    cell = hang(kernel, stop_on_error=True)
     assert "stall" in kernel.dashboard and re.search(r"stops in <b>1[45]:\d\d", kernel.dashboard)
     queued = [kernel.start(f"order.append(({number}, attempt))") for number in range(2)]
     kernel.click("Reset and retry", during=cell)
@@ -30,11 +30,12 @@ def test_reset_and_retry_then_queued_cells_in_order(kernel):
 
 
 def test_reset_proves_the_runtime_and_skips_queued_cells(kernel):
-    cell = hang(kernel)
+    cell = hang(kernel, stop_on_error=True)
     queued = kernel.start("order.append(1)")
     kernel.click("Reset", during=cell)
     assert kernel.finish(cell).ename == "RunError" and kernel.finish(queued).status == "aborted"
     assert "the runtime is proven" in cell.summary
+    kernel.until(lambda: kernel.attempt("pass").status == "ok", "the kernel to take cells again")
     assert kernel.value("precious, order") == ([1], [])
     assert kernel.last("(run.status, run.diagnosis.code, run.diagnosis.cores)") == ("hung", "stall", [1])
 
