@@ -56,12 +56,20 @@ def test_the_guard(new_kernel):
         assert kernel.attempt(line).ename == "SetupError", line
 
 
+def test_the_guard_leaves_a_runtime_that_has_started_alone(new_kernel):
+    kernel = new_kernel()
+    kernel.run("import torch, torch_xla\ntorch_xla.device()")
+    assert kernel.run("from tpu_magic.xla.guard import Guard\nGuard().arm()").stderr == ""
+    assert kernel.value("torch.ones(2).to('xla').sum().item()") == 2
+
+
 def test_setup_on_a_tpu_arms_the_guard_unless_told_not_to(new_kernel, tmp_path):
     node = make_tpu(tmp_path / "root")[0]
     kernel = new_kernel(PJRT_DEVICE="STANDIN")
     kernel.run(f"{SESSION}.root = __import__('pathlib').Path({str(tmp_path / 'root')!r})")
     # Held as it is, setup stops before it could start anything for the made-up TPU.
     kernel.run(f"import os, torch_xla\nheld = open({str(node)!r})")
+    # The last setup follows a start that failed, which torch_xla 2.8 must not be asked about.
     for flag, guarded in [("", True), ("--no-guard", False), ("", True)]:
         assert "kernel-holds-device" in kernel.attempt(f"%tpu_setup --no-install {flag}").traceback
         assert kernel.value("os.environ['PJRT_DEVICE']") == "STANDIN"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import faulthandler
 import functools
 import os
+import resource
+import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -22,6 +25,8 @@ _STARTERS = """
     _xla_device_kind _xla_memory_info _xla_metrics_report _xla_wait_device_ops _xla_step_marker
     _xla_set_rng_seed _xla_get_rng_seed _xla_tensors_from_aten
 """.split()
+# A fork can inherit a lock that nobody will release.
+_SECONDS_TO_ANSWER = 5
 
 
 def _refuse(*_: Any, **__: Any) -> None:
@@ -32,6 +37,27 @@ def _refuse(*_: Any, **__: Any) -> None:
 
 def _names_the_device(value: Any) -> bool:
     return isinstance(value, str | sys.modules["torch"].device) and str(value).partition(":")[0] == "xla"
+
+
+def _has_started(native: Any) -> bool:
+    """Asked in a fork: after a start that failed, torch_xla 2.8 aborts the process that asks."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about forking a process with threads
+            pid = os.fork()
+    except OSError:
+        return False
+    if pid == 0:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_SECONDS_TO_ANSWER)
+            os._exit(0 if native._xla_runtime_is_initialized() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 class Guard:
@@ -69,7 +95,7 @@ class Guard:
 
     def _patch(self, torch_xla: Any) -> None:
         torch, native = sys.modules["torch"], torch_xla._XLAC
-        if not self._armed or native._xla_runtime_is_initialized():
+        if not self._armed or _has_started(native):
             self._waiting = False
             return
         start = native._xla_get_devices
