@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_magic.host.processes import stat_fields
@@ -26,7 +26,14 @@ class Reading:
     # Any change in these is work: the I/O of the core's thread and children, and who the children are.
     marks: tuple[object, ...]
     stopped: bool
-    waits_for_lock: bool
+    # None for a thread that was caught awake.
+    waits_for_lock: bool | None
+
+    def following(self, earlier: Reading | None) -> Reading:
+        """A thread that waits for the GIL wakes 200 times a second, so being awake alone ends no wait."""
+        if self.waits_for_lock is None and earlier and not self.thread_busy_since(earlier):
+            return replace(self, waits_for_lock=earlier.waits_for_lock)
+        return self
 
     def thread_busy_since(self, earlier: Reading) -> bool:
         return self.thread_cpu - earlier.thread_cpu > _BUSY_THREAD * (self.at - earlier.at)
@@ -44,6 +51,7 @@ class Reading:
 
 def read_activity(now: float, pid: int, thread: int, children: list[int], transfers: int) -> Reading:
     process, task = f"/proc/{pid}", f"/proc/{pid}/task/{thread}"
+    asleep_in = _text(f"{task}/wchan")
     return Reading(
         at=now,
         thread_cpu=_cpu(task),
@@ -52,7 +60,7 @@ def read_activity(now: float, pid: int, thread: int, children: list[int], transf
         process_bytes=_bytes(process),
         marks=(transfers, _bytes(task), *((child, _bytes(f"/proc/{child}")) for child in children)),
         stopped=stat_fields(f"{process}/stat")[:1] in (["T"], ["t"]),
-        waits_for_lock="futex" in _text(f"{task}/wchan"),
+        waits_for_lock=None if asleep_in == "0" else "futex" in asleep_in,
     )
 
 

@@ -134,7 +134,7 @@ class Sampler:
             slot = tracker.slot
             if slot[b.PID] and self._now - tracker.moved_at > 0.3:
                 process = (slot[b.PID], slot[b.THREAD_ID], self._children(index))
-                tracker.observe(read_activity(self._now, *process, slot[b.TRANSFERS]))
+                tracker.observe(read_activity(self._now, *process, slot[b.TRANSFERS]).following(tracker.reading))
 
     def snapshot(self) -> Snapshot:
         memory = self.gauge.read()
