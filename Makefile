@@ -4,38 +4,56 @@ VENV := .venv
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
-# For the test-* targets: which tests to run; all by default.
+# For `test` and the test-* targets: which tests to run; all by default.
 TESTS ?=
 CYCLES ?= 200
 
-# The stacks that we claim. Each pins what its image has.
-colab_python := 3.13
-colab_pins := torch==2.9.0 torch_xla==2.9.0 ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 psutil==5.9.5 \
-	traitlets==5.7.1 cloudpickle==3.1.2 numpy==2.1.3 accelerate==1.14.0 transformers==5.15.0 'jupyter_client<8'
+# The stacks that we claim. Their pins are in stacks/. libtpu is only ever metadata: loading it reaches for the cloud.
+colab-old_python := 3.13
+colab-old_libtpu := 0.0.21.1
+colab-new_python := 3.13
+colab-new_libtpu := 0.0.50
 kaggle_python := 3.12
-kaggle_pins := torch==2.8.0 torch_xla==2.8.0
+kaggle_libtpu := 0.0.17
 older_python := 3.11
-older_pins := torch==2.7.1 torch_xla==2.7.0
+older_libtpu := 0.0.11.1
 oldest_python := 3.10
-oldest_pins := torch==2.6.0 torch_xla==2.6.1
+oldest_libtpu := 0.0.7.1
 # uv does not look among pyenv's versions by itself.
 find_python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python)),$(1))
+new_stack = $(UV) venv --quiet --clear --seed --python $(call find_python,$($(1)_python)) .venv-$(1)
+fill_stack = $(INSTALL) .venv-$(1) --editable '.[test]' --requirement stacks/$(1).txt \
+	&& .venv-$(1)/bin/python stacks/stand_in.py libtpu $($(1)_libtpu)
 
-.PHONY: demo test test-slow lint docs bench soak
+.PHONY: demo wheel test test-slow test-colab-new lint docs bench soak
 .PRECIOUS: .venv-%/.ready
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python scripts/run_notebook.py notebooks/quickstart.ipynb
 
-test: $(VENV)/.dev
-	$(VENV)/bin/python $(PYTEST)
+wheel: | $(UV)
+	$(UV) build --quiet --wheel
 
-test-slow: $(VENV)/.dev .venv-colab/.ready
+test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) $(TESTS)
+
+test-slow: $(VENV)/.dev
 	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" TEST_DEADLINE=1800 $(VENV)/bin/python -m pytest -m slow
 
-# test-colab, test-kaggle, test-older, test-oldest
+# image-colab-old, image-colab-new, image-kaggle: the README and the buttons, on a copy of that stack.
+image-%: .venv-%/.ready $(VENV)/.dev wheel
+	TEST_DEADLINE=900 $(VENV)/bin/python $(PYTEST) -m image -k $(subst -,_,$*) tests/images
+
+# test-colab-old, test-kaggle, test-older, test-oldest
 test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(TESTS)
+
+# The suite needs torch_xla, so this swaps first. The stack is then no longer the image, and is built anew next time.
+test-colab-new: .venv-colab-new/.ready
+	rm $<
+	TPU_SKIP_MDS_QUERY=1 TPU_MAGIC_TORCH_INDEX= PIP_NO_INDEX=1 PIP_FIND_LINKS=.venv-colab-new/wheels \
+		.venv-colab-new/bin/python -m tpu_magic setup --device cpu --cores 1 --backend xla
+	.venv-colab-new/bin/python $(PYTEST) $(TESTS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -66,7 +84,17 @@ $(VENV)/.dev: pyproject.toml | $(UV) $(VENV)/bin/python
 	$(INSTALL) $(VENV) --editable '.[xla,test,dev]'
 	touch $@
 
-.venv-%/.ready: pyproject.toml | $(UV)
-	$(UV) venv --quiet --clear --seed --python $(call find_python,$($*_python)) .venv-$*
-	$(INSTALL) .venv-$* --editable '.[test]' $($*_pins)
+.venv-%/.ready: pyproject.toml stacks/%.txt stacks/colab.txt | $(UV)
+	$(call new_stack,$*)
+	$(call fill_stack,$*)
+	touch $@
+
+# Colab's builds of torch need no CUDA libraries, and the default ones do. With those of torch 2.9 in place
+# beforehand, the swap moves what it moves on Colab.
+.venv-colab-new/.ready: pyproject.toml $(wildcard stacks/colab*.txt) | $(UV)
+	$(call new_stack,colab-new)
+	$(UV) pip install --quiet --python .venv-colab-new torch==2.9.0
+	$(call fill_stack,colab-new)
+	$(INSTALL) .venv-colab-new --no-deps --requirement stacks/colab-new-no-deps.txt
+	.venv-colab-new/bin/pip download --quiet --no-deps --dest .venv-colab-new/wheels -r stacks/colab-new-swap.txt
 	touch $@

@@ -2,7 +2,7 @@ import os
 import sys
 
 import pytest
-from harness import IMPORTS, Kernel
+from harness import IMPORTS, SESSION, Kernel
 from hypothesis import settings
 
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -25,7 +25,9 @@ def kernel(shared_kernel, tmp_path):
     kernel = shared_kernel
     kernel.directory = tmp_path
     kernel.widgets.clear()  # libraries in earlier tests leave their progress bars open
-    kernel.run(f"%reset -f\n{IMPORTS}\nos.chdir({str(tmp_path)!r})")
+    # %reset collects garbage, which takes half a second unless the libraries' objects are left out.
+    kernel.run(f"__import__('gc').freeze()\n%reset -f\n{IMPORTS}\nos.chdir({str(tmp_path)!r})")
+    kernel.run(f"{SESSION}.clock = time.monotonic")
     kernel.set_limits()
     kernel.run("os.environ.clear()\nos.environ.update(os.at_first)\n%tpu_setup --device cpu --cores 2")
     kernel.drawn.clear()
@@ -43,8 +45,8 @@ def new_kernel(tmp_path):
     """Starts kernels with the extension loaded. Closing one checks that it leaves no process."""
     kernels = []
 
-    def start(python=sys.executable, **environment):
-        kernels.append(Kernel(tmp_path, python, **environment))
+    def start(python=sys.executable, **settings):
+        kernels.append(Kernel(tmp_path, python, **settings))
         kernels[-1].run("%load_ext tpu_magic")
         return kernels[-1]
 

@@ -10,13 +10,26 @@ import sys
 import time
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
+from clock import Clock
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
 TAG = "HARNESS_TAG"
+ROOT = Path(__file__).parents[1]
+# Runs the command that follows with loopback as its only network.
+OFFLINE = [
+    "unshare",
+    *["--map-root-user"] * (os.geteuid() != 0),
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
 IMPORTS = """
 import os, sys, time, signal, threading
 os.environ["TORCH_WARM_POOL"] = "0"  # or the kernel itself has helper processes, up to torch 2.8
@@ -30,10 +43,11 @@ SESSION = "__import__('tpu_magic.session').session.current_session()"
 
 
 def until(condition, what="the condition", deadline=DEADLINE):
-    end = time.monotonic() + deadline
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < end, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < deadline, f"gave up waiting for {what}"
+        time.sleep(min(0.002 + waited / 20, 0.05))
     return value
 
 
@@ -62,6 +76,7 @@ def clean_environment(**extra):
         "PJRT_DEVICE": "CPU",
         "HF_HUB_OFFLINE": "1",
         "TPU_MAGIC_TORCH_INDEX": "",
+        "PYTHONPATH": str(ROOT / "tests"),  # for the clock
         **extra,
     }
 
@@ -103,11 +118,12 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, directory, python=sys.executable, **environment):
+    def __init__(self, directory, python=sys.executable, offline=False, **environment):
         self.directory, self.tag = directory, uuid.uuid4().hex
         self.manager = KernelManager()
         # No history database shared between kernels.
         argv = [
+            *OFFLINE * offline,
             str(python),
             "-m",
             "ipykernel_launcher",
@@ -216,6 +232,14 @@ class Kernel:
     def set_limits(self, **limits):
         """Shortens the watchdog's minutes to seconds."""
         self.run(f"{SESSION}.limits = __import__('tpu_magic.limits').limits.Limits(**{limits!r})")
+
+    def use_clock(self, parties=1):
+        """Later runs get a clock that stands still until so many have called `clock.arrive()`."""
+        self.run(
+            f"{SESSION}.clock = clock = "
+            f"__import__('clock').Clock(__import__('pathlib').Path({str(self.directory)!r}), {parties})"
+        )
+        return Clock(self.directory, parties)
 
     @property
     def dashboard(self):

@@ -16,6 +16,12 @@ from tpu_magic.units import parse_duration, parse_size
 # Each core takes three of the 253 descriptors that fit in the launcher's message.
 _MOST_CORES = 64
 
+_BACKEND_SPELLINGS = {
+    "auto": "auto",
+    **dict.fromkeys(("xla", "torch_xla"), "xla"),
+    **dict.fromkeys(("torch_tpu", "torchtpu"), "torch_tpu"),
+}
+
 Options = TypeVar("Options")
 Shape = tuple[int, int]
 
@@ -29,6 +35,7 @@ class SetupOptions:
     no_install: bool = False
     no_guard: bool = False
     timeout: float | None = None
+    backend: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,13 @@ def add_setup_flags(parser: Parser) -> None:
     add = parser.add_argument
     add_device_flags(parser)
     add(
+        "--backend",
+        type=lambda text: _BACKEND_SPELLINGS.get(text.lower().replace("-", "_"), text),
+        choices=("auto", "xla", "torch_tpu"),
+        default="auto",
+        help="xla replaces torch_tpu with torch_xla; auto does so only on Colab and Kaggle; torch_tpu is not there yet",
+    )
+    add(
         "--cores",
         type=_checked(_shape),
         metavar="N|PxT",
@@ -141,7 +155,7 @@ def add_setup_flags(parser: Parser) -> None:
         "--version",
         type=_checked(_version),
         metavar="V",
-        help="the torch_xla to install: 2.6 to 2.9, or nightly",
+        help="the torch_xla to install: 2.6 to 2.9, or nightly; implies --backend xla",
     )
     add("--dry-run", action="store_true", help="print the plan and change nothing")
     add("--no-install", action="store_true", help="fail rather than install")

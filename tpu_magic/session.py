@@ -25,6 +25,8 @@ from tpu_magic.wire.job import Layout
 class Session:
     def __init__(self) -> None:
         self.limits = Limits()
+        # For the watchdog and --time-limit. The cores call it too, so it must be importable.
+        self.clock: Callable[[], float] = time.monotonic
         # Where /sys and /dev are read.
         self.root = Path("/")
         self.last_run: Run | None = None
@@ -90,7 +92,7 @@ class Session:
         self._proven = None
         self.wait_for_chips(interrupted)
         launcher, environment = self.warm_launcher()
-        probe.prove(launcher, environment, self.layout, self.limits, interrupted, on_passed)
+        probe.prove(launcher, environment, self.layout, self.limits, self.clock, interrupted, on_passed)
         if not interrupted():
             self._proven = (launcher, self.layout)
 

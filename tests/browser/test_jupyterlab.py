@@ -10,26 +10,30 @@ import uuid
 
 import nbformat
 import pytest
-from harness import DEADLINE, TAG, clean_environment, tagged, until
+from harness import DEADLINE, SESSION, TAG, clean_environment, tagged, until
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=DEADLINE * 1000)
 
-SETUP = """%load_ext tpu_magic
-%tpu_setup --device cpu
+# The README's pictures show what a user would see. The test needs neither eight cores nor the full wait.
+CORES, MISMATCH = (8, 10) if os.environ.get("SCREENSHOTS") else (2, 1)
+LATE = min(3, CORES - 1)
+SETUP = f"""%load_ext tpu_magic
+%tpu_setup --device cpu --cores {CORES}
+{SESSION}.limits = __import__("tpu_magic.limits").limits.Limits(mismatch={MISMATCH})
 import os, torch, torch.nn.functional as F
 inputs = torch.randn(40_000, 16)
 data = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
 precious = "intact"
 """
-TRAIN = """%%tpu_train
+TRAIN = f"""%%tpu_train
 import torch_xla.core.xla_model as xm
 model = tpu.replicate(torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 loader = tpu.loader(data, batch_size=16, shuffle=True)
 for step, (x, y) in enumerate(batch for epoch in range(1000) for batch in loader):
-    if (tpu.attempt == 1 and tpu.rank == 3 and os.path.exists("hang")) or (tpu.attempt == 2 and step == 40):
+    if (tpu.attempt == 1 and tpu.rank == {LATE} and os.path.exists("hang")) or (tpu.attempt == 2 and step == 40):
         break
     optimizer.zero_grad()
     F.mse_loss(model(x), y).backward()
@@ -108,15 +112,14 @@ def run_all_and_see_rows_advance(page, directory):
     (directory / "hang").unlink(missing_ok=True)
     command(page, "notebook:run-all-cells")
     expect(page.get_by_role("button", name="Stop", exact=True)).to_be_visible()
-    first = until(lambda: len(now := steps(page)) == 8 and min(now) > 0 and now)
+    first = until(lambda: len(now := steps(page)) == CORES and min(now) > 0 and now)
     until(lambda: min(steps(page), default=0) > max(first) + (120 if os.environ.get("SCREENSHOTS") else 0))
 
 
 def provoke_hang(page, directory):
     (directory / "hang").touch()
-    expect(
-        page.get_by_text(re.compile(r"core 3 finished after \d+ steps?; cores 0-2, 4-7 wait for it"))
-    ).to_be_visible()
+    others = "cores 0-2, 4-7 wait" if CORES == 8 else "core 0 waits"
+    expect(page.get_by_text(re.compile(rf"core {LATE} finished after \d+ steps?; {others} for it"))).to_be_visible()
 
 
 def test_watch_hang_and_recover(page, tmp_path):
@@ -126,7 +129,7 @@ def test_watch_hang_and_recover(page, tmp_path):
     screenshot(page, "hang")
     page.get_by_role("button", name="Reset and retry").click()
     expect(page.get_by_text("Afterwards: intact ['first', 'second']")).to_be_visible()
-    assert steps(page) == [40] * 8
+    assert steps(page) == [40] * CORES
     screenshot(page, "summary")
 
     command(page, "docmanager:save")

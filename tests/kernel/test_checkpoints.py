@@ -164,23 +164,27 @@ def test_a_name_resumes_in_another_kernel_but_not_in_two_at_once(kernel, new_ker
 @pytest.mark.parametrize("call", ["train(0)", "xmp.spawn(train)"])
 def test_a_time_limit_ends_all_cores_at_one_checkpoint(kernel, call):
     kernel.run("model = nn.Linear(1, 1, bias=False)")
-    cell = kernel.run(f"""%%tpu_train --time-limit 8
+    kernel.use_clock()
+    cell = kernel.run(f"""%%tpu_train --time-limit 1h
 def train(_):
     tpu.replicate(model)
     for step in range(1, 10**6):
         nn.init.constant_(model.weight, step)
-        time.sleep(0.2)
+        clock.skip(600 * tpu.is_master)
         open(f"step-{{tpu.rank}}", "w").write(str(step))
         tpu.checkpoint(step, model=model)
 {call}
 """)
     last = {int((kernel.directory / f"step-{rank}").read_text()) for rank in range(2)}
-    assert last == {kernel.value("model.weight.item()")} and "The last checkpoint is" in cell.summary
+    assert last == {kernel.value("model.weight.item()")} == {5} and "The last checkpoint is" in cell.summary
     assert kernel.last("(run.status, run.diagnosis)") == ("stopped", None)
 
 
 def test_a_time_limit_without_checkpoints_warns_and_then_stops(kernel):
-    cell = kernel.start("%%tpu_train --time-limit 3\ntime.sleep(999)")
+    clock = kernel.use_clock()
+    clock.arrive()
+    cell = kernel.start("%%tpu_train --time-limit 1h\ntime.sleep(999)")
     kernel.until(lambda: "cannot end cleanly" in kernel.dashboard, during=cell)
+    clock.skip(3600)
     assert kernel.finish(cell).ename == "RunError"
     assert kernel.last("(run.status, run.diagnosis.code)") == ("stopped", "time-limit")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import clean_environment, tagged, until
+from harness import SESSION, clean_environment, tagged, until
 
 WAIT = "\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
 
@@ -44,14 +44,18 @@ counts = [metrics.counter_value(name) for name in ("UncachedCompile", "CachedCom
 
 
 def test_markup_stays_text_and_non_finite_values_draw(kernel):
-    cell, _ = kernel.fail("""%%tpu_train
+    cell = kernel.start("""%%tpu_train
 for value in (1, float("nan"), float("inf"), -1e308, 1e308, float("nan")):
     tpu.log(**{"<img src=x>": value})
 tpu.log(last=1)
 print("\\r<script>", end="")
-time.sleep(1)
+while not os.path.exists("go"):
+    time.sleep(0.02)
 raise ValueError("<script>alert(1)</script>")
 """)
+    kernel.until(lambda: "&lt;script&gt;" in kernel.dashboard and 'aria-label="last"' in kernel.dashboard, during=cell)
+    (kernel.directory / "go").touch()
+    assert kernel.finish(cell).ename == "RunError"
     assert not any("<img" in html or "<script" in html for html in [*kernel.drawn, cell.html])
     assert "&lt;img src=x&gt;" in cell.html and "&lt;script&gt;alert(1)" in cell.html
     numbers = re.findall(r"[ML]([^ML ]+) ([^MLVh]+)", "".join(re.findall(r'<path d="([^"]*)"', cell.html)))
@@ -104,6 +108,7 @@ def test_a_batch_run_gets_plain_lines_and_a_static_summary(kernel):
 def test_terminal_ipython(tmp_path):
     (tmp_path / "cell.ipy").write_text(
         "%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2\n"
+        f"{SESSION}.clock = float\n"  # it stands still, so a line waits for all cores
         "get_ipython().run_cell_magic('tpu_train', '', 'print(\"hello\"); x = 5')\nprint('x is', x)"
     )
     environment = clean_environment(HARNESS_TAG=str(tmp_path))
@@ -174,3 +179,25 @@ if tpu.rank == 1:
     kernel.run("MemoryGauge.__init__.__defaults__ = real")
     assert (killed.code, killed.cores) == ("host-oom", [1]) and "The system ran out of RAM" in killed.message
     assert "stopped to save the kernel" in kernel.diagnosis().message
+
+
+def test_reading_stacks_adds_no_compile(kernel):
+    kernel.run("""%%tpu_train --cores 1
+import torch_xla.debug.metrics as metrics
+from tpu_magic.worker import agent, seat
+def sample():
+    while not done:
+        agent._sample(seat.current())
+def step(x):
+    scratch = x * 2
+    time.sleep(0.0001)
+    return scratch + 1
+sys.setswitchinterval(1e-5)
+done, x = False, torch.ones(2).to(tpu.device)
+threading.Thread(target=sample).start()
+for _ in range(300):
+    x = step(x)
+    torch_xla.sync()
+done, compiles = True, metrics.counter_value("UncachedCompile")
+""")
+    assert kernel.value("compiles") == 1

@@ -5,7 +5,7 @@ import pytest
 LOOP = """
 model = tpu.replicate(nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for step in range({steps}):
+for step in {steps}:
     {fault}
     model(torch.ones(2).to(tpu.device)).sum().backward()
     xm.optimizer_step(optimizer)
@@ -13,7 +13,7 @@ for step in range({steps}):
 """
 
 
-def hang(kernel, layout, fault="pass", steps="5", **limits):
+def hang(kernel, layout, fault="pass", steps="range(5)", **limits):
     kernel.set_limits(**{"mismatch": 1, "idle": 3, "gap_factor": 0, **limits})
     cell, found = kernel.fail(f"%%tpu_train --cores {layout} --on-hang stop" + LOOP.format(steps=steps, fault=fault))
     assert kernel.last("run.status") == "hung"
@@ -22,7 +22,7 @@ def hang(kernel, layout, fault="pass", steps="5", **limits):
 
 @pytest.mark.parametrize("layout", ["4", "2x2"])
 def test_uneven_batch_counts(kernel, layout):
-    cell, found = hang(kernel, layout, steps="3 if tpu.rank == 2 else 5", idle=999)
+    cell, found = hang(kernel, layout, steps="range(3 if tpu.rank == 2 else 5)", idle=999)
     assert (found.code, found.cores) == ("collective-mismatch", [2])
     assert found.message.startswith("core 2 finished after 3 steps; cores 0-1, 3 wait for it.\n")
     assert found.message.endswith("line 7:  xm.optimizer_step(optimizer)") and "same number of batches" in found.fix
@@ -58,7 +58,8 @@ def test_collectives_that_do_not_fit(kernel, layout, fault, culprit, said):
     ids=["asleep", "spinning", "GIL", "stopped"],
 )
 def test_a_core_that_stalls(kernel, layout, fault, said):
-    _, found = hang(kernel, layout, f"if (tpu.rank, step) == (3, 2): {fault}", busy=5)
+    kernel.use_clock(parties=4)
+    _, found = hang(kernel, layout, f"if (tpu.rank, step) == (3, 2): {fault}", "clock.arriving_at(2, range(5))", busy=4)
     # A signal stops a whole process.
     culprits = [2, 3] if (layout, said) == ("2x2", "stopped by a signal") else [3]
     assert (found.code, found.cores) == ("stall", culprits)
@@ -69,32 +70,39 @@ def test_a_core_that_stalls(kernel, layout, fault, said):
     "loader", ["DataLoader(Data(), num_workers=2)", "tpu.loader(Data(), 1, num_workers=1)", "tpu.loader(Data(), 1)"]
 )
 def test_a_blocked_loader(kernel, loader):
-    kernel.set_limits(idle=3)
+    kernel.set_limits(idle=2.5)
+    kernel.use_clock()
     _, found = kernel.fail(f"""%%tpu_train --on-hang stop
 class Data(Dataset):
     def __len__(self): return 40
     def __getitem__(self, index):
         if rank == 1 and index > 20:
-            threading.Event().wait()
+            clock.arrive(), threading.Event().wait()
         return index
 rank = tpu.rank
 for batch in {loader}:
     xm.rendezvous("step")
 """)
     assert (found.code, found.cores) == ("loader-stall", [1])
-    assert "line 6:  threading.Event().wait()" in found.message and "line 9:  for batch in" in found.message
+    assert "line 6:  clock.arrive(), threading.Event().wait()" in found.message
+    assert "line 9:  for batch in" in found.message
 
 
 def test_a_start_that_never_completes(kernel):
-    (kernel.directory / "slow_start.py").write_text(
-        "import os, time\nif os.environ.get('PJRT_LOCAL_PROCESS_RANK') == '1':\n    time.sleep(999)\n"
-    )
+    clock = kernel.use_clock(parties=2)
+    (kernel.directory / "slow_start.py").write_text(f"""import os, time
+from clock import Clock
+from pathlib import PosixPath
+if rank := os.environ.get("PJRT_LOCAL_PROCESS_RANK"):
+    {clock}.arrive()
+if rank == "1":
+    time.sleep(999)
+""")
     kernel.run("import slow_start")
-    kernel.run("%%tpu_train\npass")
-    kernel.set_limits(startup=4)
+    kernel.set_limits(startup=2)
     _, found = kernel.fail("%%tpu_train --on-hang stop\nprint(slow_start)")
     assert (found.code, found.cores) == ("startup-timeout", [1])
-    assert "slow_start.py, line 3:  time.sleep(999)" in found.message
+    assert "slow_start.py, line 7:  time.sleep(999)" in found.message
 
 
 @pytest.mark.parametrize("body", ["work(tpu.rank)", "xmp.spawn(work)"])
@@ -115,5 +123,6 @@ result = 42
 
 
 def test_hang_timeout_counts_a_busy_core_and_a_batch_run_stops_at_once(kernel):
-    _, found = kernel.fail("%%tpu_train --hang-timeout 2\nwhile tpu.rank:\n    pass", attended=False)
+    kernel.use_clock(parties=2)
+    _, found = kernel.fail("%%tpu_train --hang-timeout 2\nclock.arrive()\nwhile tpu.rank:\n    pass", attended=False)
     assert (found.code, found.cores) == ("stall", [1]) and kernel.last("run.status") == "hung"

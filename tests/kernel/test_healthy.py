@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import re
 import signal
 import threading
 import time
@@ -9,44 +10,54 @@ import time
 import psutil
 import pytest
 
-SILENCE = 6
-BUSY = f"end = time.monotonic() + {SILENCE}\n    while time.monotonic() < end: "
+IDLE = 2.5
+BUSY = "while not os.path.exists('go'): "
 
 
 @pytest.fixture(autouse=True)
 def short_limits(kernel):
-    kernel.set_limits(mismatch=1, idle=3.5)
+    kernel.set_limits(mismatch=1, idle=IDLE)
+
+
+def outlast_the_limit(kernel, cell):
+    """Lets the cell end once the watchdog has seen core 0 go without progress for well over the limit."""
+    silence = re.compile(r"core 0: \w+ for ([\d.]+) s at .*?line \d")
+    kernel.until(lambda: (seen := silence.search(kernel.dashboard)) and float(seen[1]) > IDLE + 1, during=cell)
+    (kernel.directory / "go").touch()
+    kernel.succeed(cell)
 
 
 @pytest.mark.parametrize(
     ("layout", "work"),
     [
         ("2", BUSY + "pass"),
-        ("2x2", BUSY + "torch.ones(50, 50).inverse"),
+        ("2x2", BUSY + "torch.eye(50).inverse()"),
         ("2", BUSY + "open('weights', 'ab').write(b'x'); time.sleep(0.3)"),
-        ("2", f"os.system('timeout {SILENCE} sh -c \"while :; do :; done\"')"),
-        ("2", f"with tpu.patience('5m'): time.sleep({SILENCE})"),
+        ("2", "os.system('while [ ! -e go ]; do :; done')"),
+        ("2", f"with tpu.patience('5m'):\n        {BUSY}time.sleep(0.2)"),
     ],
     ids=["preprocessing", "evaluating", "saving", "a child process", "patience"],
 )
 def test_core_0_works_while_the_rest_wait(kernel, layout, work):
-    kernel.run(f"%%tpu_train --cores {layout} --on-hang stop\nif tpu.is_master:\n    {work}\nxm.rendezvous('done')")
+    code = f"%%tpu_train --cores {layout} --on-hang stop\nif tpu.is_master:\n    {work}\nxm.rendezvous('done')"
+    outlast_the_limit(kernel, kernel.start(code))
     assert any("waiting at a collective" in html for html in kernel.drawn)
-    assert any("core 0: " in html and "line " in html for html in kernel.drawn)
 
 
 def test_a_slow_download(kernel):
+    sent = []
+
     class Trickle(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
             self.end_headers()
-            for _ in range(2 * SILENCE):
-                self.wfile.write(b"x")
-                time.sleep(0.5)
+            while not (kernel.directory / "go").exists():
+                sent.append(self.wfile.write(b"x"))
+                time.sleep(0.3)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Trickle) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        kernel.run(f"""%%tpu_train --on-hang stop
+        cell = kernel.start(f"""%%tpu_train --on-hang stop
 import http.client
 if tpu.is_master:
     connection = http.client.HTTPConnection("127.0.0.1", {server.server_port})
@@ -54,7 +65,8 @@ if tpu.is_master:
     data = connection.getresponse().read()
 xm.rendezvous("downloaded")
 """)
-    assert kernel.value("data") == b"x" * 2 * SILENCE
+        outlast_the_limit(kernel, cell)
+    assert kernel.value("data") == b"x" * sum(sent) != b""
 
 
 def test_a_compile_that_outlasts_the_hang_timeout(kernel):
@@ -75,6 +87,8 @@ while longest < 3:
 
 
 def test_the_whole_machine_pauses_and_resumes(kernel):
+    clock = kernel.use_clock()
+    clock.arrive()
     cell = kernel.start("""%%tpu_train --on-hang stop --hang-timeout 3
 while not os.path.exists("go"):
     print("alive")
@@ -86,7 +100,7 @@ while not os.path.exists("go"):
         for process in reversed(everyone):  # the kernel wakes first, and sees everyone else still silent
             process.send_signal(signal.SIGSTOP)
             paused.callback(process.send_signal, signal.SIGCONT)
-        time.sleep(SILENCE)  # the pause itself
+        clock.skip(3600)
     seen = len(kernel.drawn)
     kernel.until(lambda: len(kernel.drawn) > seen + 2, during=cell)
     (kernel.directory / "go").touch()

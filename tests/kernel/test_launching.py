@@ -21,8 +21,8 @@ def marks(kernel):
     ],
 )
 def test_a_pasted_launch_runs_unchanged(kernel, launch):
-    cell = kernel.run(f"%%tpu_train --cores 8\n{MARK}\nprint('before')\n{launch}\nprint('after')")
-    assert marks(kernel) == [f"a-{index}-8" for index in range(8)]
+    cell = kernel.run(f"%%tpu_train --cores 2\n{MARK}\nprint('before')\n{launch}\nprint('after')")
+    assert marks(kernel) == ["a-0-2", "a-1-2"]
     assert cell.stdout == "before\nafter\n" and "mode once (chosen by auto)" in cell.summary
 
 

@@ -16,6 +16,7 @@ def write(directory):
 
 def test_tpu_run(kernel):
     write(kernel.directory)
+    kernel.use_clock()  # while it stands still, a line waits for all cores
     cell = kernel.run("%tpu_run --seed 1 'my code/train.py' --seed 3e-4 0")
     assert cell.stdout == "[cores 0-1] ['my code/train.py', '--seed', '3e-4', '0'] train.py 7\n"
     _, found = kernel.fail("%tpu_run 'my code/train.py' 4")

@@ -1,5 +1,5 @@
 import pytest
-from harness import SESSION, is_alive, make_tpu, until
+from harness import ROOT, SESSION, is_alive, make_tpu, until
 
 
 def test_the_checklist_and_a_second_setup_that_starts_nothing(kernel):
@@ -13,21 +13,29 @@ def test_the_checklist_and_a_second_setup_that_starts_nothing(kernel):
 
 
 def test_an_import_that_hangs_gives_its_stack_and_can_be_interrupted(new_kernel, tmp_path):
-    (tmp_path / "blocker").mkdir()
-    (tmp_path / "blocker/sitecustomize.py").write_text(
-        "import sys, time\nclass Blocker:\n    def find_spec(name, *_):\n        if name == 'torch':\n"
-        "            open('blocked', 'w')\n            time.sleep(999)\nsys.meta_path.insert(0, Blocker)\n"
-    )
     kernel = new_kernel()
-    kernel.run(f"%env PYTHONPATH={tmp_path}/blocker")
+    clock = kernel.use_clock(parties=2)  # the second launcher to block starts it
+    (tmp_path / "blocker").mkdir()
+    (tmp_path / "blocker/sitecustomize.py").write_text(f"""import sys, time
+from clock import Clock
+from pathlib import PosixPath
+class Blocker:
+    def find_spec(name, *_):
+        if name == "torch":
+            {clock}.arrive()
+            open("blocked", "w")
+            time.sleep(999)
+sys.meta_path.insert(0, Blocker)
+""")
+    kernel.run(f"%env PYTHONPATH={tmp_path}/blocker:{ROOT}/tests")
     cell = kernel.start("%tpu_setup --device cpu")
     until((tmp_path / "blocked").exists)
     launcher = kernel.launcher().pid
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell).ename == "KeyboardInterrupt" and not is_alive(launcher)
-    cell = kernel.attempt("%tpu_setup --device cpu --timeout 6")
+    cell = kernel.attempt("%tpu_setup --device cpu --timeout 1")
     assert cell.ename == "SetupError" and "startup-timeout" in cell.traceback and "✗ Import" in cell.summary
-    assert "sitecustomize.py, line 6:  time.sleep(999)" in cell.traceback and kernel.launcher() is None
+    assert "sitecustomize.py, line 9:  time.sleep(999)" in cell.traceback and kernel.launcher() is None
 
 
 def test_the_guard(new_kernel):
@@ -43,6 +51,9 @@ def test_the_guard(new_kernel):
         "torch.tensor([1], device=torch.device('xla'))",
         "torch.full((1,), 2.0, device='xla')",
         "torch.randn(1, device='xla:0')",
+        "import torch_xla.debug.profiler as xp\nwith xp.Trace('step'): pass",
+        "xr.global_runtime_device_count()",
+        "xm.xla_replication_devices(['xla:0'])",
     ]
     for line in seizing:
         assert "put `%%tpu_train` at the top" in kernel.attempt(line).traceback, line
@@ -127,3 +138,56 @@ from tpu_magic.xla.runtime import check_devices
 check_devices(Layout({layout}), tpu.world_size)
 """)
     assert found.code == code
+
+
+@pytest.mark.parametrize("name", ["torch_tpu", "torch-tpu", "TorchTPU"])
+def test_the_torch_tpu_backend_is_refused_and_the_session_goes_on(kernel, name):
+    cell = kernel.attempt(f"%tpu_setup --device cpu --backend {name}")
+    assert cell.ename == "SetupError" and "cannot run on TorchTPU" in cell.traceback
+    assert "proven already" in kernel.run("%tpu_setup --device cpu --cores 2 --backend xla").summary
+
+
+def test_a_download_that_training_does_not_need_may_fail(kernel):
+    info = kernel.directory / "extra/torchaudio-2.0.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: torchaudio\nVersion: 2.0.0\n")
+    kernel.run(f"sys.path.insert(0, {str(info.parent)!r})\nos.environ.update(PIP_NO_INDEX='1', PIP_FIND_LINKS='')")
+    cell = kernel.attempt("%tpu_setup --device cpu --cores 2")
+    kernel.run("del sys.path[0]")
+    assert cell.status == "ok" and "Nothing was changed. Training does not need torchaudio" in cell.summary
+
+
+@pytest.mark.parametrize("flags", ["--cores 2", "--cores 1x2", "--mode once", "--mode spmd"])
+def test_a_cell_can_read_and_remove_variables_that_the_runtime_must_not_see(kernel, flags):
+    kernel.run("os.environ.update(TPU_PROCESS_ADDRESSES='local', CLOUD_TPU_TASK_ID='0', XRT_TPU_CONFIG='old')")
+    kernel.run("%env TPU_VISIBLE_CHIPS=0")
+    kernel.run(f"""%%tpu_train {flags}
+import subprocess, torch_xla.utils.utils as xu
+hidden = [xu.getenv_as("TPU_PROCESS_ADDRESSES", str), subprocess.getoutput("echo $TPU_PROCESS_ADDRESSES")]
+seen = [os.environ["XRT_TPU_CONFIG"], os.environ.pop("TPU_PROCESS_ADDRESSES")]
+del os.environ["CLOUD_TPU_TASK_ID"]
+own = os.environ.setdefault("TPU_VISIBLE_CHIPS", "new")
+""")
+    assert kernel.value("hidden, seen, own") == ([None, ""], ["old", "local"], "new")
+    assert "KeyError: 'NEVER_SET'" in kernel.fail(f"%%tpu_train {flags}\nos.environ.pop('NEVER_SET')")[1].message
+
+
+def test_watching_does_not_deadlock_a_cell_that_starts_the_runtime_itself(kernel):
+    """On torch_xla 2.8, which waits for the start while it holds the GIL. The TPU's plugin needs it too."""
+    _, found = kernel.fail("""%%tpu_train --mode once --on-hang stop --hang-timeout 30
+import dataclasses
+from torch_xla.experimental import plugins
+from tpu_magic.worker import agent, seat
+body = seat.current()
+body.job = dataclasses.replace(body.job, layout=dataclasses.replace(body.job.layout, device="tpu"))
+class Slow(plugins.DevicePlugin):
+    def library_path(self):
+        looking = threading.Thread(target=agent._Hbm().update)
+        looking.start()
+        looking.join()
+        os._exit(7)  # there is no library to load
+plugins.register_plugin("SLOW", Slow())
+os.environ["PJRT_DEVICE"] = "SLOW"
+torch_xla._XLAC._xla_get_devices()
+""")
+    assert "exited with code 7" in found.message

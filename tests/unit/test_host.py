@@ -18,6 +18,8 @@ from tpu_magic.setup.environment import worker_environment
 from tpu_magic.wire.job import Layout
 
 V5E = Layout("tpu", 8, 1, "v5e")
+DEFAULTS = {"TORCH_WARM_POOL": "0", "USE_TF": "0", "USE_FLAX": "0"}
+BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_inherited_topology_is_cleaned():
     }
     assert worker_environment(inherited, V5E) == {
         "PJRT_DEVICE": "TPU",
-        "TORCH_WARM_POOL": "0",
+        **DEFAULTS,
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": "v5litepod-8",
         "TPU_WORKER_ID": "0",
@@ -89,7 +91,21 @@ def test_inherited_topology_is_cleaned():
         "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1",
         "MINE": "kept",
     }
-    assert worker_environment({}, V5E) == {"PJRT_DEVICE": "TPU", "TORCH_WARM_POOL": "0"}
+    assert worker_environment({}, V5E) == {"PJRT_DEVICE": "TPU", **DEFAULTS}
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (f" {BARRIER}=true", None),
+        (f"--mine=1 {BARRIER}=true --also=2", "--mine=1 --also=2"),
+        (f"{BARRIER} --mine=1", "--mine=1"),
+        (f"{BARRIER}=false", f"{BARRIER}=false"),
+    ],
+)
+def test_what_importing_jax_has_set_does_not_reach_the_workers(flags, kept):
+    environment = worker_environment({"LIBTPU_INIT_ARGS": flags, "TPU_ML_PLATFORM": "JAX"}, V5E)
+    assert environment.get("LIBTPU_INIT_ARGS") == kept and "TPU_ML_PLATFORM" not in environment
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ if sys.argv[1] == "uv":
     install._choose_installer = lambda: install._Uv
 {before}
 try:
-    install.apply_plan({plan}, [], Checklist())
+    install.apply_plan({plan}, [], Checklist(), lambda names: print("changed", *sorted(names)))
 except (SetupError, KeyboardInterrupt) as error:
     print(type(error).__name__, error)
 """
@@ -84,4 +84,4 @@ def test_nothing_changes_until_all_is_there(apply):
     assert "KeyboardInterrupt" in output and installed == untouched
     # Once it has begun to change things, it finishes.
     output, installed = apply(plan, interrupt.format("Install"))
-    assert "KeyboardInterrupt" in output and installed == ["alpha-2", "beta-1"]
+    assert "changed alpha beta rival\nKeyboardInterrupt" in output and installed == ["alpha-2", "beta-1"]

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic.errors import BadUsage, SetupError
+from tpu_magic.options import SetupOptions
+from tpu_magic.setup.backend import check_backend, describe_swap, may_replace
 from tpu_magic.setup.builds import BUILDS
 from tpu_magic.setup.indexes import cpu_torch_flags, nightly_plan
 from tpu_magic.setup.inspection import Installed
@@ -17,7 +19,16 @@ def image(python, torch, vision, xla, libtpu, **others):
 
 
 KAGGLE = image((3, 12), "2.8.0+cpu", "0.23.0+cpu", "2.8.0", "0.0.17", tensorflow_cpu="2.20.0", jax="0.7.2")
-COLAB = image((3, 13), "2.9.0+cpu", "0.24.0+cpu", "2.9.0", "0.0.21.1", jax="0.7.2")
+KAGGLE = replace(KAGGLE, platform="Kaggle", packages={**KAGGLE.packages, "tensorflow": "2.20.0"})
+NEW_COLAB = Installed(
+    (3, 13),
+    {
+        **{"torch": "2.14.1+cpu", "torchvision": "0.29.1+cpu", "torchcodec": "0.17.0+cpu", "torch-tpu": "0.2.0"},
+        **{"libtpu": "0.0.50", "jax": "0.11.2", "jaxlib": "0.11.2"},
+    },
+    platform="Colab",
+)
+COLAB = image((3, 13), "2.9.0+cpu", "0.24.0+cpu", "2.9.0", "0.0.21.1", jax="0.7.2", torchcodec="0.8.0")
 
 
 def having(base, **packages):
@@ -26,8 +37,58 @@ def having(base, **packages):
 
 @pytest.mark.parametrize("installed", [KAGGLE, COLAB])
 def test_todays_images_need_nothing(installed):
-    plan = make_plan(installed, tpu=True)
+    plan = make_plan(installed, tpu=True, may_replace=True)
     assert (plan.install, plan.remove, plan.environment, plan.problems, plan.notes) == ({}, [], {}, [], [])
+
+
+def planned(installed, **flags):
+    options = SetupOptions(**flags)
+    check_backend(options, installed)
+    return make_plan(installed, tpu=True, wanted=options.version, may_replace=may_replace(options, installed))
+
+
+@pytest.mark.parametrize(
+    ("platform", "flags"),
+    [("Colab", {}), ("Kaggle", {}), ("other", {"backend": "xla"}), ("other", {"version": "2.9"})],
+)
+def test_torch_tpu_is_swapped_with_all_that_is_tied_to_it(platform, flags):
+    plan = planned(replace(having(NEW_COLAB, torchaudio="2.11.1"), platform=platform), **flags)
+    assert plan.remove == ["torch-tpu"] and plan.install == {
+        **dict.fromkeys(("torch", "torch_xla", "torchaudio"), "2.9.0"),
+        **{"torchvision": "0.24.0", "torchcodec": "0.8.0", "libtpu": "0.0.21.1", "jax": "0.7.1", "jaxlib": "0.7.1"},
+    }
+
+
+def test_the_swap_is_told_in_one_line_with_the_way_back():
+    line = describe_swap(planned(NEW_COLAB), NEW_COLAB, "https://cpu.example")
+    assert "\n" not in line and all(f"{name}=={had} " in line for name, had in NEW_COLAB.packages.items())
+    assert "torch 2.14.1+cpu → 2.9.0" in line and "--extra-index-url https://cpu.example`" in line
+
+
+def test_torch_tpu_beside_a_matched_set_goes_only_where_that_is_allowed():
+    both = having(COLAB, **{"torch-tpu": "0.2.0"})
+    kept, removed = planned(both), planned(replace(both, platform="Colab"))
+    assert (kept.changes_packages, kept.environment) == (False, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    assert (removed.remove, removed.install, removed.is_essential) == (["torch-tpu"], {}, True)
+
+
+@pytest.mark.parametrize(
+    ("installed", "flags", "error", "said"),
+    [
+        (replace(NEW_COLAB, platform="other"), {}, SetupError, "nothing was changed.*\n.*--backend xla"),
+        (NEW_COLAB, {"backend": "torch_tpu"}, SetupError, "backend-mismatch.*Nothing was changed"),
+        (COLAB, {"backend": "torch_tpu", "version": "2.9"}, BadUsage, "Leave one out"),
+    ],
+)
+def test_a_backend_that_cannot_be_had_is_refused(installed, flags, error, said):
+    with pytest.raises(error, match=said):
+        planned(installed, **flags)
+
+
+def test_a_jax_that_is_too_new_goes_back_only_where_that_is_allowed():
+    upgraded = having(COLAB, libtpu="0.0.48", jax="0.11.2")
+    assert planned(upgraded).install == {"libtpu": "0.0.21.1"}
+    assert planned(upgraded, backend="xla").install["jax"] == "0.7.1"
 
 
 @pytest.mark.parametrize(
@@ -57,8 +118,9 @@ def test_after_a_failed_probe_nothing_is_trusted():
     assert (plan.install, plan.environment) == ({"torch": "2.9.0", "libtpu": "0.0.21.1"}, {"TPU_LIBRARY_PATH": None})
 
 
-def test_tensorflow_is_swapped_only_on_a_tpu():
-    installed = having(KAGGLE, tensorflow="2.19.0")
+def test_tensorflow_is_swapped_only_on_a_tpu_and_on_kaggle_only_after_a_failed_probe():
+    assert make_plan(KAGGLE, tpu=True, strict=True).remove == ["tensorflow"]
+    installed = having(COLAB, tensorflow="2.19.0")
     plan = make_plan(installed, tpu=True)
     assert (plan.remove, plan.install) == (["tensorflow"], {"tensorflow-cpu": "2.19.0"})
     assert not make_plan(installed, tpu=False).changes_packages
@@ -96,19 +158,24 @@ PACKAGES = st.fixed_dictionaries(
         "libtpu": st.sampled_from(["0.0.7.1", "0.0.17", "0.0.21", "0.0.21.1", "0.0.55"]),
         "libtpu-nightly": st.just("0.1.dev20240916"),
         "tensorflow": st.just("2.19.0"),
+        "torch-tpu": st.just("0.2.0"),
+        "torchcodec": st.sampled_from(["0.2.1", "0.5", "0.7.0", "0.9.0", "0.17.0+cpu"]),
+        "jax": st.sampled_from(["0.4.38", "0.7.2", "0.11.2"]),
     },
 )
 
 
 @given(st.integers(10, 13), PACKAGES, st.sampled_from([None, "2.8", "2.8.0", "2.9"]), st.booleans())
 def test_any_plan_ends_matched_and_planning_again_changes_nothing(minor, packages, wanted, strict):
-    plan = make_plan(Installed((3, minor), packages), tpu=True, wanted=wanted, strict=strict)
+    plan = make_plan(Installed((3, minor), packages), tpu=True, wanted=wanted, strict=strict, may_replace=True)
     after = {**{name: version for name, version in packages.items() if name not in plan.remove}, **plan.install}
     (build,) = [build for build in BUILDS if build.minor == release(after["torch_xla"])[:2]]
     assert release(after["torch"])[:2] == release(after.get("torchaudio", after["torch"]))[:2] == build.minor
     assert "torchvision" not in after or release(after["torchvision"])[:2] == build.torchvision
     assert release(after["libtpu"]) <= release(build.libtpu) and (3, minor) <= build.newest_python
-    assert "tensorflow" not in after and after["torch_xla"].startswith(wanted or "")
+    assert release(after.get("torchcodec", build.torchcodec[0]))[:2] in [release(v)[:2] for v in build.torchcodec]
+    assert "libtpu" not in plan.install or release(after.get("jax")) <= release(build.newest_jax)
+    assert not after.keys() & {"tensorflow", "torch-tpu"} and after["torch_xla"].startswith(wanted or "")
     assert not make_plan(Installed((3, minor), after), tpu=True, wanted=wanted, strict=strict).changes_packages
 
 

@@ -19,6 +19,10 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "torch, torch_xla, torchvision or torchaudio is missing, or they come from different releases.",
             "run `%tpu_setup`, which installs a matching set.",
         ),
+        "backend-mismatch": (
+            "The backend that was asked for, TorchTPU (torch_tpu), is not one that tpu_magic can run on yet.",
+            "run `%tpu_setup --backend xla`.",
+        ),
         "libtpu-mismatch": (
             "libtpu is missing, or is not one that this torch_xla can drive. `jax[tpu]` often replaces it.",
             "run `%tpu_setup` after your other installs; it restores the right libtpu.",

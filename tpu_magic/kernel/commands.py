@@ -66,7 +66,8 @@ class Commands:
                 self._set_guard(options, checklist)
                 restore_after_restart(self._shell, checklist)
             if stale := ", ".join(setup.stale_imports):
-                offer_restart(self._shell, f"This kernel still has the old {stale} loaded, and the cores get the new.")
+                reason = f"This kernel still has the old {stale} loaded, and the cores get the new."
+                offer_restart(self._shell, f"{reason} Training works as it is; a restart makes the two the same.")
 
     def _set_guard(self, options: SetupOptions, checklist: Checklist) -> None:
         self._chip_watch.is_quiet = options.no_guard

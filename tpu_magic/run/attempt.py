@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +59,7 @@ class Attempt:
         self.sampler = Sampler(job, channels, reporter.log)
         self._kills = self.sampler.gauge.kills()
         self._alarms = AlarmClock(limits.unanswered)
-        self._now, self._ticked_at, self._drawn_at = 0.0, time.monotonic(), 0.0
+        self._now, self._ticked_at, self._drawn_at = 0.0, job.clock(), 0.0
         self._following = self._time_up = self._dug = False
         self.snapshot: Snapshot = self.sampler.snapshot()
 
@@ -84,7 +83,7 @@ class Attempt:
         if interrupted:
             return self._stopped("Interrupt")
         self._launcher.wait(_TICK)
-        moment = time.monotonic()
+        moment = self._job.clock()
         self._now += min(moment - self._ticked_at, _LONGEST_TICK)
         self._ticked_at = moment
         if self._launcher.job_pid and not self._following:
@@ -204,7 +203,7 @@ class Attempt:
         deadline, limit = self._job.deadline, self._options.time_limit
         if deadline is None or limit is None or self._time_up or self.snapshot.body.finished:
             return None
-        left = deadline - time.monotonic()
+        left = deadline - self._job.clock()
         if left <= 0 and not all(core.finished for core in self.snapshot.active):
             message = f"The run reached its --time-limit of {duration(limit)} between checkpoints, and was stopped."
             return Ending("stopped", finding("time-limit", message))

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import psutil
 
+from tpu_magic.host.dumps import request_dump
 from tpu_magic.host.processes import MARKER, descendants, kill_family, kill_until_gone, marked, new_marker, stat_fields
 from tpu_magic.limits import Limits
 from tpu_magic.run.preload import package_origin
@@ -118,11 +119,7 @@ class Launcher:
     def dump_stack(self) -> str:
         """For an import that hangs."""
         known = len(self.log())
-        self._process.send_signal(DUMP_SIGNAL)
-        deadline = time.monotonic() + 1
-        while "Current thread" not in self.log()[known:] and time.monotonic() < deadline:
-            time.sleep(0.05)
-        time.sleep(0.05)  # the dump is written line by line
+        request_dump(self.pid, DUMP_SIGNAL, lambda: "most recent call first" in self.log()[known:])
         return self.log()[known:]
 
     def end_job(self) -> list[int]:

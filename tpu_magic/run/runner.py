@@ -41,7 +41,7 @@ class Runner:
         self._session, self._request, self._open_screen = session, request, open_screen
         self._options = request.options
         self._layout = layout_for(session.host, self._options.cores) if self._options.cores else session.layout
-        self._started_at = time.monotonic()
+        self._started_at = session.clock()
         self._snapshot: Snapshot | None = None
         self._facts: list[str] = []
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
@@ -77,7 +77,8 @@ class Runner:
         return replace(
             make_job(self._request, packing, self._layout, limits.results),
             checkpoints=str(checkpoints),
-            compile_cache=compile_cache(self._layout, limits.compile_cache),
+            compile_cache=compile_cache(limits.compile_cache),
+            clock=self._session.clock,
             deadline=time_limit and self._started_at + time_limit,
         )
 
@@ -146,9 +147,9 @@ class Runner:
             reporter.draw(None, activity="Starting again." * reporter.is_attended)
         session.wait_for_chips(interrupted)
         launcher, environment = session.warm_launcher()
-        attempt = Attempt(
-            launcher, replace(job, environment=environment), channels, self._options, session.limits, reporter
-        )
+        withheld = {name: value for name, value in os.environ.items() if name not in environment}
+        job = replace(job, environment=environment, withheld=withheld)
+        attempt = Attempt(launcher, job, channels, self._options, session.limits, reporter)
         with contextlib.closing(attempt.sampler):
             ending = attempt.watch(interrupted)
             self._snapshot = snapshot = attempt.snapshot

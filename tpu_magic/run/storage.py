@@ -13,7 +13,6 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.host.platform import home, make_private_folder
 from tpu_magic.run.outcome import Run
-from tpu_magic.wire.job import Layout
 
 
 @contextlib.contextmanager
@@ -38,9 +37,10 @@ def checkpoint_folder(run: Run, name: str | None) -> Iterator[Path]:
         yield folder
 
 
-def compile_cache(layout: Layout, limit: int) -> str:
-    """The folder, cut down to `limit` bytes, or "" for no cache. XLA's CPU backend cannot read its entries."""
-    if os.environ.get("TPU_MAGIC_COMPILE_CACHE", "0" if layout.virtual else "1") == "0":
+def compile_cache(limit: int) -> str:
+    """The folder, cut down to `limit` bytes, or "" for no cache."""
+    # Off unless asked for: torch_xla 2.8 and 2.9 write entries that neither a TPU nor the CPU can read back.
+    if os.environ.get("TPU_MAGIC_COMPILE_CACHE", "0") == "0":
         return ""
     folder = home() / "compile-cache"
     try:

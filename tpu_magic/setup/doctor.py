@@ -13,6 +13,8 @@ from tpu_magic.host.chips import find_chips
 from tpu_magic.host.holders import check_access, explain_holders, find_holders
 from tpu_magic.host.memory import MemoryGauge
 from tpu_magic.host.platform import detect_platform
+from tpu_magic.options import SetupOptions
+from tpu_magic.setup.backend import may_replace
 from tpu_magic.setup.choose import check_single_host, no_tpu
 from tpu_magic.setup.environment import environment_notes
 from tpu_magic.setup.inspection import inspect_environment
@@ -55,7 +57,7 @@ def examine(root: Path, chips_taken_by: str = "") -> Health:
     elif detect_platform(os.environ) != "other":
         found.append(no_tpu(os.environ))
     try:
-        plan = make_plan(installed, tpu=chips is not None)
+        plan = make_plan(installed, tpu=chips is not None, may_replace=may_replace(SetupOptions(), installed))
         found += plan.problems
         health.notes += plan.notes
     except SetupError as error:

@@ -24,6 +24,7 @@ _PER_RUN = ("XLA_USE_SPMD", "CPU_NUM_DEVICES")
 _PRETEND_TERMINAL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 _CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
 _ACCELERATOR_NAMES = {"v5e": "v5litepod", "7x": "tpu7x"}
+_HANGS_TORCH_XLA = re.compile(r"\s*--xla_tpu_use_enhanced_launch_barrier(=(true|1))?(?!\S)", re.I)
 _HOST_NAME = re.compile(r"[\w.:\[\]-]+")
 
 # What Python, torch, torch_xla and the preloaded libraries read once, as they are imported.
@@ -53,9 +54,23 @@ def worker_environment(inherited: Mapping[str, str], host: Layout) -> dict[str, 
     environment["PJRT_DEVICE"] = host.device.upper()
     # Up to torch 2.8, importing torch_xla starts as many as 32 Inductor processes, which XLA never uses.
     environment.setdefault("TORCH_WARM_POOL", "0")
+    # transformers 4 would import TensorFlow and jax into the launcher, where neither is safe to fork.
+    environment.setdefault("USE_TF", "0")
+    environment.setdefault("USE_FLAX", "0")
+    _undo_jax(environment)
     if not host.virtual:
         _describe_single_host(environment, host)
     return environment
+
+
+def _undo_jax(environment: dict[str, str]) -> None:
+    """Importing jax on a TPU host, as TensorFlow does, sets what torch_xla sets otherwise, and only if it is unset."""
+    flags = environment.pop("LIBTPU_INIT_ARGS", "")
+    if kept := _HANGS_TORCH_XLA.sub("", flags).strip():
+        environment["LIBTPU_INIT_ARGS"] = kept
+    if environment.get("TPU_ML_PLATFORM") == "JAX":
+        del environment["TPU_ML_PLATFORM"]
+        environment.pop("TPU_ML_PLATFORM_VERSION", None)
 
 
 def _describe_single_host(environment: dict[str, str], host: Layout) -> None:

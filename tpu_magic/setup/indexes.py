@@ -18,6 +18,7 @@ _DEFAULTS = {
     "TPU_MAGIC_NIGHTLY_XLA_WHEELS": "https://storage.googleapis.com/pytorch-xla-releases/wheels/tpuvm",
     "TPU_MAGIC_NIGHTLY_LIBTPU_LINKS": "https://storage.googleapis.com/libtpu-wheels/index.html",
 }
+_COMPANIONS = ("torchvision", "torchaudio", "torchcodec")
 _TIMEOUT = 5
 _NIGHTS_TRIED = 10
 
@@ -37,11 +38,15 @@ def _fetch(url: str, most: int) -> str | None:
         return None
 
 
+def cpu_torch_index() -> str:
+    return _setting("TPU_MAGIC_TORCH_INDEX")
+
+
 def cpu_torch_flags(plan: Plan, installed: Installed) -> list[str]:
     """The default build of torch brings some 3 GB of CUDA libraries that a TPU host cannot use."""
     has_cpu_build = installed.packages.get("torch", "").endswith("+cpu")
-    wanted = "torch" in plan.install or (has_cpu_build and {"torchvision", "torchaudio"} & plan.install.keys())
-    index = _setting("TPU_MAGIC_TORCH_INDEX")
+    wanted = "torch" in plan.install or (has_cpu_build and plan.install.keys() & _COMPANIONS)
+    index = cpu_torch_index()
     if wanted and index and not plan.installer_flags and _fetch(f"{index}/torch/", 1) is not None:
         return ["--extra-index-url", index]
     return []
@@ -75,10 +80,10 @@ def _plan_for_night(installed: Installed, version: str, url: str, index: str, tp
     plan, have = Plan(notes=[f"Chose the nightly {version} of torch and torch_xla."]), installed.packages
     if any(have.get(name, "").partition("+")[0] != version for name in ("torch", "torch_xla")):
         plan.install = {"torch": version, "torch_xla": f"{'[tpu] ' * tpu}@ {url}"}
-        plan.install.update({name: "" for name in ("torchvision", "torchaudio") if name in have})
+        plan.install.update({name: "" for name in _COMPANIONS if name in have})
         plan.installer_flags = ["--pre", "--extra-index-url", index]
         if tpu and (links := _setting("TPU_MAGIC_NIGHTLY_LIBTPU_LINKS")):
             plan.installer_flags += ["--find-links", links]
         plan.problems.append(finding("version-mismatch", f"The nightly {version} is not installed."))
-    finish_plan(plan, installed, tpu=tpu)
+    finish_plan(plan, installed, tpu=tpu, may_replace=True)
     return plan

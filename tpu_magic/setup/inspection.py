@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
+from tpu_magic.host.platform import Platform, detect_platform
 from tpu_magic.setup.builds import Minor
 
 PACKAGES = (
-    *("torch", "torch_xla", "torchvision", "torchaudio", "libtpu", "libtpu-nightly"),
-    *("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "torch-tpu", "jax"),
+    *("torch", "torch_xla", "torchvision", "torchaudio", "torchcodec", "libtpu", "libtpu-nightly"),
+    *("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "torch-tpu", "jax", "jaxlib"),
 )
 
 
@@ -31,6 +32,7 @@ class Installed:
     # TPU_LIBRARY_PATH, unless it just points at the libtpu package, as importing that makes it do.
     preset_libtpu: str = ""
     preset_libtpu_exists: bool = False
+    platform: Platform = "other"
 
 
 def versions(names: tuple[str, ...]) -> dict[str, str]:
@@ -53,6 +55,7 @@ def inspect_environment() -> Installed:
         loader_path=os.environ.get("LD_LIBRARY_PATH", ""),
         preset_libtpu="" if _is_packaged_libtpu(preset) else preset,
         preset_libtpu_exists=os.path.isfile(preset),
+        platform=detect_platform(os.environ),
     )
 
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
 from tpu_magic.run.interrupts import interrupts_deferred
+from tpu_magic.setup.loaded import keep_loaded_releases
 from tpu_magic.setup.plan import Plan
 from tpu_magic.units import size
 from tpu_magic.views.checklist import Checklist
@@ -29,13 +30,18 @@ _UNTOUCHED = "Nothing was changed."
 _NO_NETWORK = re.compile(r"NewConnectionError|name resolution|Connection refused|timed out|dns error|ProxyError", re.I)
 
 
-def apply_plan(plan: Plan, flags: list[str], checklist: Checklist) -> list[str]:
-    """Returns the names of all packages that were installed or removed."""
+class EnvironmentUntouched(SetupError):
+    """An install failed before it had changed anything."""
+
+
+def apply_plan(plan: Plan, flags: list[str], checklist: Checklist, on_changed: Callable[[list[str]], None]) -> None:
+    """`on_changed` gets the names of all packages that were installed or removed, before an Interrupt gets through."""
     requirements = [name + ("==" + v if v[:1].isdigit() else v) for name, v in plan.install.items()]
     try:
         workspace = tempfile.TemporaryDirectory(prefix="tpu_magic-")
     except OSError as error:
-        raise SetupError(finding("install-failed", f"There is no room to download: {error}. {_UNTOUCHED}")) from None
+        message = f"There is no room to download: {error}. {_UNTOUCHED}"
+        raise EnvironmentUntouched(finding("install-failed", message)) from None
     with workspace as folder:
         installer = _choose_installer()(Path(folder), flags, checklist.note_activity)
         with checklist.step(f"Resolve, with {installer.name}"):
@@ -45,9 +51,11 @@ def apply_plan(plan: Plan, flags: list[str], checklist: Checklist) -> list[str]:
         with checklist.step(f"Download {', '.join(list(pins)[:6])}{', ...' * (len(pins) > 6)}"):
             _check_room(installer.download(list(pins.values())))
         # Half an installation is worse than either end of it, so Interrupt waits.
-        with interrupts_deferred(), checklist.step("Install"):
-            installer.commit(plan.remove, list(pins.values()))
-    return [*plan.remove, *pins]
+        with interrupts_deferred():
+            with checklist.step("Install"):
+                keep_loaded_releases([*plan.remove, *pins])
+                installer.commit(plan.remove, list(pins.values()))
+            on_changed([*plan.remove, *pins])
 
 
 def _check_room(needed: int) -> None:
@@ -55,7 +63,8 @@ def _check_room(needed: int) -> None:
     free = shutil.disk_usage(target if os.path.exists(target) else sys.prefix).free
     if free < needed * 1.1:
         message = f"The packages need {size(needed * 1.1)}, and {target} has {size(free)} free. {_UNTOUCHED}"
-        raise SetupError(finding("install-failed", message, fix="free some disk space and run `%tpu_setup` again."))
+        fix = "free some disk space and run `%tpu_setup` again."
+        raise EnvironmentUntouched(finding("install-failed", message, fix=fix))
 
 
 def _choose_installer() -> type[_Pip]:
@@ -64,7 +73,8 @@ def _choose_installer() -> type[_Pip]:
     if shutil.which("uv"):
         return _Uv
     fix = f"run `!{sys.executable} -m ensurepip`, then `%tpu_setup`."
-    raise SetupError(finding("install-failed", "This interpreter has no pip, and uv is not on the PATH.", fix=fix))
+    message = "This interpreter has no pip, and uv is not on the PATH."
+    raise EnvironmentUntouched(finding("install-failed", message, fix=fix))
 
 
 class _Pip:
@@ -152,7 +162,9 @@ class _Uv(_Pip):
         if remove:
             self._run("uninstall", *remove, changing=True)
         if pins:
-            self._run("install", "--no-deps", "--reinstall", "--compile-bytecode", *self._flags, *pins, changing=True)
+            # From its cache alone: a network that fails now would leave half an environment.
+            settings = ("--offline", "--no-deps", "--reinstall", "--compile-bytecode", *self._flags)
+            self._run("install", *settings, *pins, changing=True)
 
 
 def _failure(tool: str, output: str, changing: bool) -> SetupError:
@@ -165,6 +177,5 @@ def _failure(tool: str, output: str, changing: bool) -> SetupError:
     elif _NO_NETWORK.search(output):
         cause = "The package index cannot be reached"
     message = f"{cause}. {state}\n  {errors[0][:300]}"
-    return SetupError(
-        finding("install-failed", message, fix=fix, details="\n".join(line[:300] for line in lines[-15:]))
-    )
+    diagnosis = finding("install-failed", message, fix=fix, details="\n".join(line[:300] for line in lines[-15:]))
+    return SetupError(diagnosis) if changing else EnvironmentUntouched(diagnosis)

@@ -12,7 +12,7 @@ from tpu_magic.setup.builds import BUILDS, OLDEST_PYTHON, Build
 from tpu_magic.setup.inspection import Installed
 
 # Without these nothing runs. A fault in the others shows only in a cell that imports them.
-_ESSENTIAL = {"torch", "torch_xla", "libtpu"}
+_ESSENTIAL = {"torch", "torch_xla", "libtpu", "torch-tpu"}
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def is_essential(self) -> bool:
-        return not _ESSENTIAL.isdisjoint(self.install)
+        return not _ESSENTIAL.isdisjoint([*self.install, *self.remove])
 
     def steps(self, installed: Installed) -> list[str]:
         had = installed.packages
@@ -55,8 +55,13 @@ def _dotted(numbers: tuple[int, ...]) -> str:
     return ".".join(map(str, numbers))
 
 
-def make_plan(installed: Installed, *, tpu: bool, wanted: str | None = None, strict: bool = False) -> Plan:
-    """`strict` is for after a failed probe: it no longer trusts what is merely likely to work."""
+def make_plan(
+    installed: Installed, *, tpu: bool, wanted: str | None = None, strict: bool = False, may_replace: bool = False
+) -> Plan:
+    """`strict` is for after a failed probe: it no longer trusts what is merely likely to work.
+
+    `may_replace` allows removing torch-tpu, and taking jax back to a release that fits libtpu.
+    """
     plan, have = Plan(), installed.packages
     if not wanted and not strict and "torch" in have and release(have.get("torch_xla"))[:2] > BUILDS[0].minor:
         plan.notes.append(f"torch_xla {have['torch_xla']} is newer than this tpu_magic knows; the probe decides.")
@@ -69,16 +74,19 @@ def make_plan(installed: Installed, *, tpu: bool, wanted: str | None = None, str
         if plan.install:
             plan.problems.append(_mismatch(have, plan.install))
         if tpu:
-            _plan_libtpu(plan, installed, build, strict)
-    finish_plan(plan, installed, tpu=tpu, strict=strict)
+            _plan_libtpu(plan, installed, build, strict, may_replace)
+    finish_plan(plan, installed, tpu=tpu, strict=strict, may_replace=may_replace)
     return plan
 
 
-def finish_plan(plan: Plan, installed: Installed, *, tpu: bool, strict: bool = False) -> None:
+def finish_plan(
+    plan: Plan, installed: Installed, *, tpu: bool, strict: bool = False, may_replace: bool = False
+) -> None:
     """The part that does not depend on which torch_xla was chosen."""
+    _plan_torch_tpu(plan, installed.packages, may_replace)
     if tpu:
         _plan_preset(plan, installed, strict)
-        _plan_tensorflow(plan, installed.packages)
+        _plan_tensorflow(plan, installed, strict)
     if installed.libpython:
         plan.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, (installed.loader_path, installed.libpython)))
         plan.notes.append(f"The workers get {installed.libpython} on their loader path, for libpython.")
@@ -86,13 +94,29 @@ def finish_plan(plan: Plan, installed: Installed, *, tpu: bool, strict: bool = F
         python = _dotted(installed.python)
         fix = f"install it, for example `!apt-get install -y libpython{python}`, or use a Python built as shared."
         plan.problems.append(finding("libpython-missing", f"libpython{python}.so.1.0 was not found.", fix=fix))
-    if plan.changes_packages and (torch_tpu := installed.packages.get("torch-tpu")):
-        message = (
-            f"This environment has torch-tpu {torch_tpu}, the successor of torch_xla, which needs a newer torch "
-            "and libtpu. Installing torch_xla's would break it, so nothing was changed."
-        )
-        fix = "use a separate environment for tpu_magic, or `%pip uninstall -y torch-tpu` and run `%tpu_setup`."
-        raise SetupError(finding("version-mismatch", message, fix=fix))
+
+
+def _plan_torch_tpu(plan: Plan, have: dict[str, str], may_replace: bool) -> None:
+    if "torch-tpu" not in have:
+        return
+    if may_replace:
+        plan.remove.append("torch-tpu")
+        message = f"This environment has torch_tpu {have['torch-tpu']}, which cannot share it with torch_xla."
+        plan.problems.append(finding("version-mismatch", message))
+    elif plan.changes_packages:
+        raise keeping_torch_tpu(have["torch-tpu"])
+    else:
+        plan.environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        plan.notes.append(f"torch_tpu {have['torch-tpu']} stays installed; the workers do not load it.")
+
+
+def keeping_torch_tpu(version: str) -> SetupError:
+    message = (
+        f"This environment has torch_tpu {version}, on which this tpu_magic cannot run yet. It needs a newer torch "
+        "and libtpu than torch_xla does. Installing torch_xla's would break it, so nothing was changed."
+    )
+    fix = "run `%tpu_setup --backend xla` to replace it, or use a separate environment for tpu_magic."
+    return SetupError(finding("version-mismatch", message, fix=fix))
 
 
 def _candidates(installed: Installed, wanted: str | None) -> list[Build]:
@@ -126,6 +150,8 @@ def _torch_changes(build: Build, have: dict[str, str], wanted: str | None, stric
     for name, minor in (("torchvision", build.torchvision), ("torchaudio", build.minor)):
         if name in have and not fits(name, (*minor, torch[2]), "torch" in changes):
             changes[name] = _dotted((*minor, torch[2]))
+    if "torchcodec" in have and not any(fits("torchcodec", release(version), False) for version in build.torchcodec):
+        changes["torchcodec"] = build.torchcodec[-1]
     return changes
 
 
@@ -136,7 +162,7 @@ def _mismatch(have: dict[str, str], changes: dict[str, str]) -> Diagnosis:
     return finding("version-mismatch", f"This environment has {found}. A matched set needs {needed}.")
 
 
-def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool) -> None:
+def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool, may_replace: bool) -> None:
     pin, found = build.libtpu_for(installed.python), installed.packages.get("libtpu")
     if found == pin:
         return
@@ -149,7 +175,11 @@ def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool) -
     # The two share their files.
     plan.remove += [name for name in ("libtpu-nightly",) if name in installed.packages]
     message = f"torch_xla {_dotted(build.minor)} needs libtpu {pin}, and this environment has {found or 'none'}."
-    if too_new and "jax" in installed.packages:
+    jax = installed.packages.get("jax")
+    if may_replace and release(jax) > release(build.newest_jax):
+        plan.install.update(jax=build.jax, jaxlib=build.jax)
+        message += f" jax {jax} cannot drive that one, and jax {build.jax} can."
+    elif too_new and jax:
         message += " `jax[tpu]` probably replaced it, and jax may not reach the TPU once it is restored."
     plan.problems.append(finding("libtpu-mismatch", message))
 
@@ -165,10 +195,14 @@ def _plan_preset(plan: Plan, installed: Installed, strict: bool) -> None:
         plan.notes.append(f"TPU_LIBRARY_PATH names {path}, which {why}; the workers use the installed libtpu.")
 
 
-def _plan_tensorflow(plan: Plan, have: dict[str, str]) -> None:
-    if rivals := [name for name in ("tensorflow", "tensorflow-tpu") if name in have]:
-        plan.remove += rivals
-        # Even if it is there already: they share their files, which the removal takes away.
-        plan.install["tensorflow-cpu"] = have[rivals[0]].partition("+")[0]
-        message = f"{rivals[0]} {have[rivals[0]]} would load libtpu for itself; tensorflow-cpu does not."
-        plan.problems.append(finding("tensorflow-conflict", message))
+def _plan_tensorflow(plan: Plan, installed: Installed, strict: bool) -> None:
+    have = installed.packages
+    rivals = [name for name in ("tensorflow", "tensorflow-tpu") if name in have]
+    # Kaggle's image has it for tensorflow_hub's sake, and works.
+    if not rivals or (rivals == ["tensorflow"] and installed.platform == "Kaggle" and not strict):
+        return
+    plan.remove += rivals
+    # Even if it is there already: they share their files, which the removal takes away.
+    plan.install["tensorflow-cpu"] = have[rivals[0]].partition("+")[0]
+    message = f"{rivals[0]} {have[rivals[0]]} would load libtpu for itself; tensorflow-cpu does not."
+    plan.problems.append(finding("tensorflow-conflict", message))

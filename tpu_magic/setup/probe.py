@@ -91,12 +91,13 @@ def prove(
     environment: dict[str, str],
     layout: Layout,
     limits: Limits,
+    clock: Callable[[], float],
     interrupted: Callable[[], bool],
     on_passed: Callable[[str, float], None],
 ) -> None:
     """Each stage has `limits.startup`. Raises SetupError; after an interrupt it just returns."""
     sources = Sources({_PROGRAM.filename: ("The probe", _SOURCE)})
-    job = Job(_PROGRAM, "cores", layout, environment, os.getcwd(), list(sys.path), sources)
+    job = Job(_PROGRAM, "cores", layout, environment, os.getcwd(), list(sys.path), sources, clock=clock)
     stages = _Stages(on_passed, since=time.monotonic())
     options = RunOptions(hang_timeout=limits.startup, on_hang="stop")
     with (

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from tpu_magic.host.dumps import can_dump, request_dump
 from tpu_magic.host.memory import MemoryGauge
 from tpu_magic.watch.activity import read_activity
 from tpu_magic.watch.lines import Line
@@ -198,17 +197,14 @@ class Sampler:
                     frozen[slot[b.PID]] = self._ask(slot[b.PID], index)
                 tracker.dumped = frozen[slot[b.PID]].get(slot[b.THREAD_IDENT], ())
             elif slot[b.WAIT] == b.FOR_DATA and self._now - tracker.active_at > _ACTIVITY_EVERY:
-                stacks = [self._ask(pid, index).get(0, ()) for pid in self._children(index)[:8]]
+                stacks = [
+                    self._ask(pid, index).get(0, ()) for pid in self._children(index)[:8] if can_dump(pid, DUMP_SIGNAL)
+                ]
                 tracker.worker_stacks = tuple(filter(user_line, stacks))
 
     def _ask(self, pid: int, slot: int) -> dict[int, Stack]:
-        with contextlib.suppress(OSError):
-            os.kill(pid, DUMP_SIGNAL)
-            for _ in range(10):
-                time.sleep(0.03)
-                if stacks := self.dumped_stacks(slot):
-                    return stacks
-        return {}
+        request_dump(pid, DUMP_SIGNAL, lambda: any(tail.has_news() for tail in self._dumps))
+        return self.dumped_stacks(slot)
 
     def close(self) -> None:
         self.board.close()

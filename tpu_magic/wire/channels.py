@@ -93,6 +93,9 @@ class Tail:
         self._release()
         return data
 
+    def has_news(self) -> bool:
+        return os.fstat(self._fd).st_size != self._offset
+
     def _release(self) -> None:
         length = (self._offset - self._released) // self._RELEASE_STEP * self._RELEASE_STEP
         if length:

@@ -96,13 +96,9 @@ class Sources:
     def at(self, frame: FrameType) -> Frame:
         return self.frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
-    def live_stack(self, frame: FrameType | None) -> Stack:
-        frames = []
-        while frame:
-            if not is_ours(frame.f_code.co_filename):
-                frames.append(self.at(frame))
-            frame = frame.f_back
-        return _from_user_code(frames[::-1])
+    def live_stack(self, places: Sequence[tuple[str, int, str]]) -> Stack:
+        """Takes each frame's file, line and function, from the inside out."""
+        return _from_user_code([self.frame(*place) for place in reversed(places) if not is_ours(place[0])])
 
     def printed_stack(self, text: str) -> Stack:
         """The frames that a traceback or a dump mentions, in its order."""

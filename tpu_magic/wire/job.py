@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -73,5 +75,8 @@ class Job:
     seed: int | None = None
     checkpoints: str = ""
     compile_cache: str = ""
-    # On the clock of time.monotonic(), which all processes of a machine share.
+    # Variables of the notebook's that `environment` lacks.
+    withheld: dict[str, str] = field(default_factory=dict)
+    # It reads the same in all processes of a machine.
+    clock: Callable[[], float] = time.monotonic
     deadline: float | None = None

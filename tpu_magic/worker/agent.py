@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 from tpu_magic.wire import board as b
 from tpu_magic.wire.frames import user_line
 from tpu_magic.worker.seat import Seat, seat_of, seats
+from tpu_magic.worker.stacks import where_threads_are
 from tpu_magic.xla import runtime
 
 _BEAT = 0.1
@@ -89,7 +89,9 @@ class _Hbm:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _HBM_EVERY
             for index, seat in enumerate(seats()):
-                if seat.slot[b.STAGE] == b.Stage.RUNNING and not seat.job.layout.virtual:
+                # A `once` cell may start the runtime at any moment, and a finished compile is the sign that it has.
+                is_up = not seat.is_body or seat.slot[b.COMPILES]
+                if is_up and seat.slot[b.STAGE] == b.Stage.RUNNING and not seat.job.layout.virtual:
                     seat.slot[b.HBM_USED], seat.slot[b.HBM_LIMIT] = runtime.device_memory(index)
 
 
@@ -101,7 +103,7 @@ class _Seen:
 
 
 class _Stacks:
-    """From sys._current_frames(): dumps by signal can crash a process that is running Python."""
+    """Sends each core's stacks when they change."""
 
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
@@ -121,13 +123,11 @@ class _Stacks:
 
 
 def _sample(seat: Seat) -> dict[str, Any]:
-    frames, own = sys._current_frames(), seat.slot[b.THREAD_IDENT]
-    # If this frame held its own entry, the cycle would keep the others' tensors alive into the next graph.
-    del frames[threading.get_ident()]
+    places, own = where_threads_are(), seat.slot[b.THREAD_IDENT]
     helpers = [
-        seat.job.sources.live_stack(frames.get(thread.ident or 0))
+        seat.job.sources.live_stack(places.get(thread.ident or 0, []))
         for thread in threading.enumerate()[:64]
         if thread.ident != own and seat_of(thread) is seat
     ]
-    stack = seat.job.sources.live_stack(frames.get(own))
+    stack = seat.job.sources.live_stack(places.get(own, []))
     return {"stack": stack, "helpers": [helper for helper in helpers if user_line(helper)]}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import zipfile
 from collections import deque
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.transfer.ambient import random_states, restore_random_states
-from tpu_magic.wire import board as b
 from tpu_magic.wire.checkpoint_files import add_checkpoint, newest_first
 from tpu_magic.worker import state
 from tpu_magic.worker.failure import TimeUp
@@ -31,7 +29,7 @@ _ENDING = 1.0
 class Checkpoints:
     def __init__(self, seat: Seat) -> None:
         self._seat, self._folder = seat, Path(seat.job.checkpoints)
-        self._saved_at = seat.slot[b.STARTED_NS] / 1e9
+        self._saved_at = seat.started_at
         self._stretches: deque[float] = deque(maxlen=3)
         self._position: Any = None
 
@@ -67,7 +65,7 @@ class Checkpoints:
             self._seat.emit("checkpoint", path=str(path), position=repr(contents["position"])[:100])
 
     def _is_the_last_that_fits(self) -> bool:
-        now, deadline = time.monotonic(), self._seat.job.deadline
+        now, deadline = self._seat.job.clock(), self._seat.job.deadline
         self._stretches.append(now - self._saved_at)
         self._saved_at = now
         return deadline is not None and now + max(self._stretches) * _SLACK + _ENDING > deadline

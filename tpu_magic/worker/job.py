@@ -26,6 +26,7 @@ from tpu_magic.wire.job import Job
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.bars import install_bars
 from tpu_magic.worker.core import live, move_in, run_program
+from tpu_magic.worker.environment import adopt_environment
 from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
 from tpu_magic.worker.output import replace_ipythons_display
@@ -79,8 +80,7 @@ def _become_the_notebook(job: Job, environment: dict[str, str]) -> None:
     # If RAM runs out faster than the guard can act, the system should take a core and not the kernel.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    os.environ.clear()
-    os.environ.update(environment)
+    adopt_environment(environment, job.withheld)
     if "inline" in os.environ.get("MPLBACKEND", ""):
         os.environ["MPLBACKEND"] = "module://tpu_magic.worker.figures"
         if matplotlib := sys.modules.get("matplotlib"):

@@ -37,6 +37,8 @@ class Seat:
         self.streams = attempt.channels.streams[index]
         self.is_body = index == self.job.layout.cores
         self.rank, self.world_size = 0, 1
+        # When the user's code began, on the job's clock.
+        self.started_at = 0.0
         self.exchange: Exchange | None = None
         self.module = ModuleType("__main__")
         self.scalars = Scalars(self)
@@ -61,8 +63,9 @@ class Seat:
         self.emit("notice", text=text)
 
     def enter(self, stage: b.Stage) -> None:
-        if stage == b.Stage.RUNNING and not self.slot[b.STARTED_NS]:
-            self.slot[b.STARTED_NS] = time.monotonic_ns()
+        if stage == b.Stage.RUNNING:
+            self.slot[b.STARTED_NS] = self.slot[b.STARTED_NS] or time.monotonic_ns()
+            self.started_at = self.started_at or self.job.clock()
         self.slot[b.STAGE] = stage
         self.slot[b.TICKS] += 1
 

@@ -23,6 +23,15 @@ _EARLY_STEPS = 100
 _EARLY_SYNCS, _THEN_EVERY = 40, 50
 
 
+def _queued_ns() -> int:
+    """How long this thread has been ready to run, with no CPU for it. Not every system says."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read().split()[1])
+    except OSError:
+        return 0
+
+
 class Advisor:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
@@ -35,6 +44,7 @@ class Advisor:
         self._fallbacks: _FallbackFinder | None = None
         self._paces: list[int] = []
         self._stepped_at = self._steps_for_nothing = 0
+        self._queued = _queued_ns()
         # The hooks keep these three.
         self.reductions = self.waited_ns = 0
         # A virtual collective computes the step early. On a TPU it would be pending until the sync.
@@ -54,7 +64,10 @@ class Advisor:
         self._paces.append(now - self._stepped_at - self.waited_ns)
         self._stepped_at, self.waited_ns = now, 0
         if len(self._paces) == _PACE_WINDOW:  # the median, so that one evaluation or save does not count
-            self._seat.slot[b.OWN_STEP_NS] = sorted(self._paces)[_PACE_WINDOW // 2]
+            # Virtual cores often outnumber the CPUs, and a core that waits for one is not to blame.
+            queued = _queued_ns() if self._seat.job.layout.virtual else 0
+            delay, self._queued = (queued - self._queued) // _PACE_WINDOW, queued
+            self._seat.slot[b.OWN_STEP_NS] = max(1, sorted(self._paces)[_PACE_WINDOW // 2] - delay)
             self._paces.clear()
         if self._seat.slot[b.STEPS] < _EARLY_STEPS:
             self._check_reduced(optimizer)

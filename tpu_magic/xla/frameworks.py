@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ def install() -> None:
     # Lightning's device count. The real one knows no virtual cores, and asks the metadata server.
     tpu.num_available_devices = lambda: current().job.layout.cores if seats() else 0
     adapters: list[tuple[str, str, Callable[..., Any]]] = [
+        ("torch_xla.debug.profiler", "maybe_get_jax", _only_for_torchax),
         ("accelerate.launchers", "notebook_launcher", _launch_on_xla),
         ("accelerate.state", "PartialState.__init__", _with_local_index),
         ("accelerate.accelerator", "Accelerator.prepare_model", _with_equal_weights),
@@ -69,6 +71,11 @@ def _restore_removed(module: Any, name: str, replacement: str, call: Callable[[]
 
     if not hasattr(module, name):
         setattr(module, name, restored)
+
+
+def _only_for_torchax(get_jax: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each core's prefetching thread would import jax, only to name a scope, perhaps while the core forks."""
+    return get_jax(*args, **kwargs) if "torchax" in sys.modules else None
 
 
 def _launch_on_xla(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
 from tpu_magic.importing import when_imported
+from tpu_magic.setup.placeholders import Placeholder
 
 # The native calls behind everything in torch_xla's Python API that starts the runtime.
 _STARTERS = """
@@ -23,7 +24,9 @@ _STARTERS = """
     _xla_get_default_device_ordinal _xla_get_device_ordinal _xla_get_replication_devices_count
     _xla_get_process_index _xla_get_num_processes _xla_get_device_attributes _xla_get_all_device_attributes
     _xla_device_kind _xla_memory_info _xla_metrics_report _xla_wait_device_ops _xla_step_marker
-    _xla_set_rng_seed _xla_get_rng_seed _xla_tensors_from_aten
+    _xla_set_rng_seed _xla_get_rng_seed _xla_tensors_from_aten _init_computation_client
+    _xla_num_global_devices _xla_get_platform_version _xla_get_replication_devices _xla_set_replication_devices
+    _xla_sync_live_tensors _get_all_reduce_token _activate_preemption_sync_manager
 """.split()
 # A fork can inherit a lock that nobody will release.
 _SECONDS_TO_ANSWER = 5
@@ -95,7 +98,7 @@ class Guard:
 
     def _patch(self, torch_xla: Any) -> None:
         torch, native = sys.modules["torch"], torch_xla._XLAC
-        if not self._armed or _has_started(native):
+        if not self._armed or isinstance(torch_xla, Placeholder) or _has_started(native):
             self._waiting = False
             return
         start = native._xla_get_devices

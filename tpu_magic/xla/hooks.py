@@ -1,6 +1,6 @@
 """Counts steps, syncs, collectives and batches with no change to the user's code.
 
-These run at every step: they make no system call and never touch the device.
+These run at every step: they never touch the device, and a usual step makes no system call.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from torch_xla.distributed import parallel_loader
 from tpu_magic.wire import board as b
 from tpu_magic.wire.frames import is_library
 from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.stacks import wait_for_sampler
 from tpu_magic.xla.advice import Advisor
 from tpu_magic.xla.runtime import native
 
@@ -71,6 +72,7 @@ def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
         slot = seat.slot
         outer, start = slot[b.WAIT], time.monotonic_ns()
         slot[b.WAIT] = outer or b.IN_SYNC
+        wait_for_sampler()
         try:
             marker(*args, **kwargs)
         finally:

@@ -19,6 +19,7 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.setup.choose import multi_host
 from tpu_magic.wire.job import Job, Layout
+from tpu_magic.worker.stacks import wait_for_sampler
 
 if TYPE_CHECKING:
     from tpu_magic.worker.seat import Seat
@@ -29,6 +30,7 @@ _step_marker = native._xla_step_marker
 
 
 def is_started() -> bool:
+    """Not while another thread may be starting it: 2.8 then waits for the start, holding the GIL that it needs."""
     return bool(native._xla_runtime_is_initialized())
 
 
@@ -92,6 +94,7 @@ def sync() -> None:
 
 def flush(on: Any) -> None:
     """Computes all that is pending in one graph, without running the user's step closures."""
+    wait_for_sampler()
     _step_marker(str(on), [], wait=False, reset_scope=False)
 
 
@@ -167,8 +170,8 @@ def cache_hits() -> int:
 
 
 def device_memory(index: int) -> tuple[int, int]:
-    """Bytes used and available; zeros where the runtime cannot say."""
-    if not is_started() or xr.is_spmd():
+    """Bytes used and available; zeros where the runtime cannot say. It must be up."""
+    if xr.is_spmd():
         return 0, 0
     memory = xm.get_memory_info(torch.device("xla", index))
     return int(memory["bytes_used"]), int(memory["bytes_limit"])

@@ -1,0 +1,36 @@
+"""Reads where a process's threads are. Not by signal: such a dump can crash a process that is running Python."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+
+# A frame that we hold keeps its tensors alive after its function has returned. A pending one would become an
+# output of the step's graph, which would be compiled anew.
+_holding_frames = threading.Lock()
+os.register_at_fork(after_in_child=_holding_frames._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def where_threads_are() -> dict[int, list[tuple[str, int, str]]]:
+    """By thread, each frame's file, line and function, from the inside out."""
+    with _holding_frames:
+        return _read_frames()
+
+
+def _read_frames() -> dict[int, list[tuple[str, int, str]]]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # with its own entry, this frame would be in a cycle, and outlive the call
+    return {
+        thread: [
+            (frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in traceback.walk_stack(top)
+        ]
+        for thread, top in frames.items()
+    }
+
+
+def wait_for_sampler() -> None:
+    """Call it before a graph is cut."""
+    with _holding_frames:
+        pass
