@@ -37,12 +37,12 @@ wheel: | $(UV)
 test: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST) $(TESTS)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev .venv-colab-old/.ready
 	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" TEST_DEADLINE=1800 $(VENV)/bin/python -m pytest -m slow
 
 # image-colab-old, image-colab-new, image-kaggle: the README and the buttons, on a copy of that stack.
 image-%: .venv-%/.ready $(VENV)/.dev wheel
-	TEST_DEADLINE=900 $(VENV)/bin/python $(PYTEST) -m image -k $(subst -,_,$*) tests/images
+	TEST_DEADLINE=600 $(VENV)/bin/python $(PYTEST) -m image -k $(subst -,_,$*) tests/images
 
 # test-colab-old, test-kaggle, test-older, test-oldest
 test-%: .venv-%/.ready

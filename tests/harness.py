@@ -197,7 +197,14 @@ class Kernel:
         return until(check, what)
 
     def finish(self, cell):
-        self.until(lambda: cell.reply and cell.idle, "the end of the cell")
+        def is_over():
+            if is_alive(self.pid):
+                return cell.reply and cell.idle
+            self.listen()
+            assert cell.reply, f"the kernel died:\n{cell.text}"
+            return True
+
+        self.until(is_over, "the end of the cell")
         return cell
 
     def attempt(self, code, attended=True):

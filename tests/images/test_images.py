@@ -137,6 +137,7 @@ Trainer(BertForSequenceClassification(config), arguments, train_dataset=rows).tr
 rivals = [name for name in ("tensorflow", "jax") if name in sys.modules]
 """)
     assert kernel.value("rivals") == [] and kernel.last("run.cores[0].steps") == 4
+    assert "import torch_xla before TensorFlow" in kernel.attempt("xm.xla_device()").traceback
     assert kaggle.changes() == {}
 
 

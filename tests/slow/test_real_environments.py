@@ -59,8 +59,8 @@ def test_a_wheel_and_a_git_url_each_run_the_quickstart(tmp_path):
 
 
 def test_installing_into_colabs_pins_changes_nothing_else(tmp_path):
-    pins = "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 psutil==5.9.5 traitlets==5.7.1 cloudpickle==3.1.2"
-    python = environment(tmp_path, *pins.split(), "nbformat", "pip==24.1.2", python=ROOT / ".venv-colab/bin/python")
+    pins = ("--requirement", ROOT / "stacks/colab.txt", "pip==24.1.2")
+    python = environment(tmp_path, *pins, python=ROOT / ".venv-colab-old/bin/python")
     before = frozen(python)
     subprocess.run([python, "-m", "pip", "install", "--quiet", ROOT], check=True)
     after = frozen(python)

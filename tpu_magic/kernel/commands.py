@@ -21,6 +21,7 @@ from tpu_magic.run.plan import Request, check_sendable
 from tpu_magic.run.runner import Runner
 from tpu_magic.run.script import script_request
 from tpu_magic.session import current_session
+from tpu_magic.setup import placeholders
 from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.flow import Setup, prove
 from tpu_magic.transfer.cell import cell_program, parse_cell
@@ -35,6 +36,7 @@ class Commands:
         self._shell = shell
         self._session = current_session()
         self.guard = Guard()
+        placeholders.finder.install()
         self._chip_watch = ChipWatch(shell, self._session)
 
     def _checklist(self) -> Checklist:

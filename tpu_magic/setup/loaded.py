@@ -23,7 +23,7 @@ from packaging.utils import canonicalize_name
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
 from tpu_magic.host.processes import identity, is_alive
-from tpu_magic.setup.placeholders import PlaceholderFinder
+from tpu_magic.setup import placeholders
 
 # Once the first of a family is loaded, the others fit only as they were.
 _FAMILIES = (
@@ -55,8 +55,7 @@ def keep_loaded_releases(changing: Collection[str]) -> None:
             entries = [entry for name in (head, *others) if name in names for entry in _top_level_entries(name)]
             _use_copies(entries, _copy(head, entries))
             _old.families.add(head)
-            if head == "torch" and "torch_xla" not in _old.folders and "torch_xla" not in sys.modules:
-                sys.meta_path.insert(0, PlaceholderFinder())
+    placeholders.finder.has_another_torch = "torch" in _old.families
 
 
 def remove_abandoned_copies() -> None:
@@ -110,7 +109,7 @@ def _use_copies(entries: list[Path], folder: Path) -> None:
     originals = {entry.name.partition(".")[0]: entry.parent for entry in entries if not entry.name.endswith(".libs")}
     _old.folders.update(dict.fromkeys(originals, folder))
     if _old not in sys.meta_path:
-        sys.meta_path.insert(0, _old)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _old)
     for name, module in list(sys.modules.items()):
         if site := originals.get(name.partition(".")[0]):
             # Not getattr: torch.ops and its like make up any attribute.

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import faulthandler
 import functools
 import os
-import resource
-import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,6 +11,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
+from tpu_magic.host.forking import try_in_a_fork
 from tpu_magic.importing import when_imported
 from tpu_magic.setup.placeholders import Placeholder
 
@@ -28,7 +26,6 @@ _STARTERS = """
     _xla_num_global_devices _xla_get_platform_version _xla_get_replication_devices _xla_set_replication_devices
     _xla_sync_live_tensors _get_all_reduce_token _activate_preemption_sync_manager
 """.split()
-# A fork can inherit a lock that nobody will release.
 _SECONDS_TO_ANSWER = 5
 
 
@@ -44,23 +41,7 @@ def _names_the_device(value: Any) -> bool:
 
 def _has_started(native: Any) -> bool:
     """Asked in a fork: after a start that failed, torch_xla 2.8 aborts the process that asks."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about forking a process with threads
-            pid = os.fork()
-    except OSError:
-        return False
-    if pid == 0:
-        try:
-            faulthandler.disable()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_SECONDS_TO_ANSWER)
-            os._exit(0 if native._xla_runtime_is_initialized() else 1)
-        finally:
-            os._exit(1)
-    return os.waitpid(pid, 0)[1] == 0
+    return try_in_a_fork(native._xla_runtime_is_initialized, _SECONDS_TO_ANSWER) == 0
 
 
 class Guard:
