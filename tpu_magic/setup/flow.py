@@ -22,7 +22,7 @@ from tpu_magic.setup.inspection import Installed, inspect_environment
 from tpu_magic.setup.loaded import remove_abandoned_copies
 from tpu_magic.setup.plan import Plan, make_plan
 from tpu_magic.setup.probe import STAGES
-from tpu_magic.setup.torch_tpu import retire_torch_tpu
+from tpu_magic.setup.retire import retire_torch_tpu
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.history import headline
 
