@@ -24,6 +24,9 @@ class Clock:
         for item in items:
             if item == place:
                 self.arrive()
+                # A fault that follows may freeze a whole process, and with it a party that is yet to arrive.
+                while len(self._read("arrivals")) < self.parties:
+                    time.sleep(0.01)
             yield item
 
     def skip(self, seconds):
