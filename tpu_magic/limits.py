@@ -29,8 +29,18 @@ class Limits:
     release: float = 60
     # A program that has just ended, such as `!python train.py`, needs a moment to let go of the chips.
     handover: float = 3
-    # Leaves the kernel room to hold the results beside the values that they replace.
-    results: int = 2 * GIB
+    # A thread or program that is still writing gets this long. One that logs for ever must not hold the TPU.
+    writing: float = 900
+    # For a cell's `except KeyboardInterrupt` and `finally` to save what they like.
+    unwind: float = 60
+    # For a whole rescue: a compile of the last step, and tens of GiB from the device to the disk.
+    rescue: float = 300
+    # A core gives a tensor far more often than this, unless its device waits for a collective that never ends.
+    stuck_rescuer: float = 15
+    # An agent that misses this many seconds of heartbeats is shut out by a native call.
+    silent_rescuer: float = 3
+    # Bytes of results that are loaded into the kernel, at most. Its free RAM is the real bound.
+    results: float = float("inf")
     # Hundreds of large programs, and a tenth of the disk that Kaggle gives a notebook.
     compile_cache: int = 2 * GIB
     # Attempts in a row that fail without getting further, before --retries gives up.

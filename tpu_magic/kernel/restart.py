@@ -9,7 +9,7 @@ from typing import Any
 from tpu_magic.errors import BadUsage
 from tpu_magic.host.platform import home
 from tpu_magic.kernel.notebook import notebook_of
-from tpu_magic.kernel.variables import restore_variables, save_variables
+from tpu_magic.kernel.variables import restore_variables, save_variables, set_aside
 from tpu_magic.views import html as h
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.text import listed, with_reasons
@@ -38,6 +38,7 @@ def restart(shell: Any) -> str:
     path = _variables_file(shell)
     if path is None:
         raise BadUsage("only a Jupyter kernel can be restarted. Leave IPython and start it again.")
+    waiting = _take_back_unrestored(path, shell)
     notebook = notebook_of(shell)
     try:
         report = save_variables(path, notebook.namespace, notebook.hidden)
@@ -47,8 +48,18 @@ def restart(shell: Any) -> str:
             "Free some disk space, or set TPU_MAGIC_HOME to a folder that has room."
         ) from None
     shell.kernel.do_shutdown(restart=True)
-    lost = f" Could not be saved: {with_reasons(report.left)}." * bool(report.left)
+    lost = f" Could not be saved: {with_reasons(report.left)}." * bool(report.left) + waiting
     return f"Restarting the kernel. Run `%load_ext tpu_magic` and `%tpu_setup` to get your variables back.{lost}"
+
+
+def _take_back_unrestored(path: Path, shell: Any) -> str:
+    """With no setup since the last restart, its variables are still in the file that is about to be replaced."""
+    try:
+        if path.exists() and (left := restore_variables(path, shell.user_ns).left):
+            return f" Not kept from before the last restart: {with_reasons(left)}."
+    except (OSError, ValueError) as error:
+        return f" Those from before the last restart are in {set_aside(path)}, since {error}."
+    return ""
 
 
 def offer_restart(shell: Any, reason: str) -> None:

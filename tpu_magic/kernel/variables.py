@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ _HISTORY = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_exit_code")
 
 class _Saver(CpuPickler):
     def __init__(self, target: Packed, namespace: MutableMapping[str, Any]) -> None:
-        super().__init__(target, namespace, {}, share_globals=True)
+        super().__init__(target, namespace, (), share_globals=True)
 
     def wants_global(self, name: str) -> bool:
         return False  # each is saved under its own name
@@ -85,5 +86,10 @@ def restore_variables(path: Path, namespace: MutableMapping[str, Any]) -> Report
     if complete:
         path.unlink()
     else:
-        path.replace(path.with_suffix(".kept"))
+        set_aside(path)
     return report
+
+
+def set_aside(path: Path) -> Path:
+    names = (path.with_suffix(f".kept{number or ''}") for number in itertools.count())
+    return path.replace(next(name for name in names if not name.exists()))

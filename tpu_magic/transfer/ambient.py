@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import multiprocessing
 import pickle
 import random
 import sys
@@ -45,6 +46,8 @@ class Ambient:
     warning_filters: list[tuple[Any, ...]]
     random_states: dict[str, Any]
     default_dtype: str
+    # A multiprocessing manager of the notebook's answers only those who have it.
+    authkey: bytes
 
     def apply_to_process(self) -> None:
         for saved in self.loggers:
@@ -53,6 +56,7 @@ class Ambient:
             logger.propagate, logger.disabled = saved.propagate, saved.disabled
             if saved.handlers is not None:
                 logger.handlers = [_rebuild(handler) for handler in saved.handlers]
+        multiprocessing.current_process().authkey = self.authkey
         logging.disable(self.logging_floor)
         for rule in reversed(self.warning_filters):
             warnings.filterwarnings(*rule)
@@ -83,8 +87,15 @@ def capture_ambient() -> bytes:
             filters,
             random_states(),
             str(torch.get_default_dtype()).removeprefix("torch.") if torch else "",
+            bytes(multiprocessing.current_process().authkey),
         )
     )
+
+
+def notebook_seed() -> int | None:
+    """What the notebook gave to torch.manual_seed. A seed that torch has drawn for itself fills all 64 bits."""
+    seed = torch.initial_seed() if (torch := sys.modules.get("torch")) else 2**63
+    return seed % 2**32 if seed < 2**44 else None
 
 
 def random_states() -> dict[str, Any]:

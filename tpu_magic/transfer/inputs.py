@@ -6,15 +6,15 @@ import contextlib
 import importlib
 import io
 import sys
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
-from tpu_magic.transfer.models import find_models
 from tpu_magic.transfer.names import nested_code
+from tpu_magic.transfer.nodes import Table, nodes_read, nodes_written, with_definitions
 from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
 from tpu_magic.transfer.pickling import Pickler, Unpickler
 from tpu_magic.units import size
@@ -38,7 +38,10 @@ class Shipment:
 
     values: dict[str, Any] = field(default_factory=dict)
     definitions: list[Any] = field(default_factory=list)
-    models: list[tuple[str, Any]] = field(default_factory=list)
+    # The objects that can change, by their numbers. A call, since for many objects that takes a while.
+    nodes: Callable[[], Table] = dict
+    # Cores only: for a buffer that lies in the inputs' file, whether it has been written to.
+    is_written: Callable[[memoryview], bool | None] = lambda _: None
     # Kernel only: the dotted names of the library classes and functions that the pickle refers to.
     references: set[str] = field(default_factory=set)
 
@@ -70,13 +73,10 @@ class _InputPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind not in self._accepted:
-            _refuse_if_bound(kind)
+            refuse_if_bound(kind)
             self._accepted.add(kind)
         if isinstance(value, FunctionType | type):
             self.references.add(f"{value.__module__}.{value.__qualname__}")
-        elif kind.__module__ == "torch_xla.distributed.xla_multiprocessing":
-            # Their locks cannot be pickled, and new ones do as well.
-            return kind, (value._model,) if kind.__name__ == "MpModelWrapper" else ()
         elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             if value.device.type not in ("cpu", "meta"):
                 raise _Refused(
@@ -95,7 +95,7 @@ class _OwnPartPickler(_InputPickler):
         return False
 
 
-def _refuse_if_bound(kind: type) -> None:
+def refuse_if_bound(kind: type) -> None:
     for base in kind.__mro__:
         if reason := _BOUND_TO_THE_KERNEL.get((str(base.__module__).partition(".")[0], base.__name__)):
             raise _Refused(reason, f"{_IN_THE_CELL}; the model and the data can stay where they are.")
@@ -122,10 +122,14 @@ def pack_inputs(
         except Exception as error:
             raise _cannot_send(name, pickler.helpers_read[known:], pickler, error) from None
     values = {name: namespace[name] for name in (*names, *pickler.helpers_read)}
-    shipment = Shipment(values, list(pickler.definitions), find_models(values), pickler.references)
+    definitions = list(pickler.definitions)
+    shipment = Shipment(values, definitions, lambda: with_definitions(nodes_written(pickler), definitions))
+    shipment.references = pickler.references
     submodules = _submodules_used(values.values(), [cell, *shipment.codes()])
-    pickler.dump((pickler.named_definitions(), shipment.definitions, shipment.models, submodules))
+    pickler.dump((pickler.named_definitions(), definitions, submodules))
     write_parcel(fd, {"inputs": target}, names)
+    target.stream.clear()
+    target.buffers.clear()
     return shipment
 
 
@@ -177,11 +181,11 @@ def load_inputs(fd: int, namespace: dict[str, Any]) -> Shipment:
         except Exception as error:
             message = f"`{name}` could not be rebuilt on the cores: {type(error).__name__}: {error}"
             raise RunError(finding("cannot-send", message)) from error
-    named, definitions, models, submodules = unpickler.load()
+    named, definitions, submodules = unpickler.load()
     for submodule in submodules:
         with contextlib.suppress(ImportError):  # a guess from the cell's words, which may not be meant
             importlib.import_module(submodule)
     for name, definition in named.items():
         namespace.setdefault(name, definition)
     values = {name: v for name, v in namespace.items() if name not in before or before[name] is not v}
-    return Shipment(values, definitions, models)
+    return Shipment(values, definitions, lambda: with_definitions(nodes_read(unpickler), definitions), parcel.is_written)

@@ -1,21 +1,34 @@
-"""Carries a model's trained state into the very object that was sent, so that its aliases stay valid."""
+"""Models, optimizers and schedulers: where they are held, and what they are without their wrappers."""
 
 from __future__ import annotations
 
-import itertools
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 # By class name: the attribute under which a wrapper keeps the user's model.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
+    "DataParallel": "module",
     "OptimizedModule": "_orig_mod",
     "_FabricModule": "_original_module",
     "MpModelWrapper": "_model",
+    "SpmdFullyShardedDataParallel": "_orig_module",
+    "XlaFullyShardedDataParallel": "_fsdp_wrapped_module",
+    "XlaFlattenParamsWrapper": "_fpw_module",
 }
-_SCALARS = (type(None), bool, int, float, str)
+_WRAPPER_PACKAGES = ("torch", "torch_xla", "lightning", "lightning_fabric")
+# FSDP, torch_xla's checkpoint_module and accelerate each put their own forward in place of the one kept here.
+_KEPT_FORWARDS = ("_nn_linear_forward_original", "_xla_checkpointed_forward_original", "_original_forward")
+# Under this name, a model that FSDP has sharded keeps its wrapper.
+SHARDED_BY = "_tpu_magic_sharded_by"
+_RESIDUE = (
+    *(SHARDED_BY, "_xla_checkpointed_forward_no_kwargs", "_unflattened_param_views"),
+    *("_is_accelerate_prepared", "_fabric", "_fabric_optimizers"),
+)
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 
 
 def is_model(value: Any) -> bool:
@@ -23,74 +36,78 @@ def is_model(value: Any) -> bool:
     return torch is not None and issubclass(type(value), torch.nn.Module)
 
 
+def is_optimizer(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.optim.Optimizer)
+
+
+def is_scheduler(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
+
+
+def trained_kinds() -> tuple[type, ...]:
+    """What training changes, and what so comes back without being asked for."""
+    if (torch := sys.modules.get("torch")) is None:
+        return ()
+    return torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
+
+
+def is_wrapper(value: Any) -> bool:
+    kind = type(value)
+    return kind.__name__ in _WRAPPERS and kind.__module__.partition(".")[0] in _WRAPPER_PACKAGES
+
+
 def unwrapped(value: Any) -> Any:
-    while type(value).__name__ in _WRAPPERS:
+    while is_wrapper(value):
         value = getattr(value, _WRAPPERS[type(value).__name__])
     return value
 
 
-def find_models(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The models among the values or directly inside their lists, tuples and dicts, each once."""
-    direct = list(values.items())
-    nested = [
-        (f"{name}[{key!r}]", item)
-        for name, value in direct
-        if type(value) in (list, tuple, dict) and len(value) <= 1000
-        for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-    ]
-    found: dict[int, tuple[str, Any]] = {}
-    for label, value in direct + nested:
-        if is_model(model := unwrapped(value)):
-            found.setdefault(id(model), (label, model))
-    return list(found.values())
+def without_residue(state: dict[str, Any]) -> dict[str, Any]:
+    """A layer's attributes, less what a framework has added to run it on the device."""
+    dropped = {*_RESIDUE, *_KEPT_FORWARDS}
+    if any(name in state for name in _KEPT_FORWARDS):
+        dropped.add("forward")
+    state = {name: value for name, value in state.items() if name not in dropped}
+    hooks = state.get("_backward_hooks", {})
+    own = {key: hook for key, hook in hooks.items() if not str(getattr(hook, "__module__", "")).startswith("torch_xla")}
+    if len(own) < len(hooks):
+        state["_backward_hooks"] = type(hooks)(own)
+        state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if own else None
+    return state
 
 
-def tensors_of(model: Any) -> dict[str, Any]:
-    """Tied weights appear once, so the keys change if a tie is broken."""
-    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+def reachable(values: Mapping[str, Any], most: float = float("inf")) -> Iterator[tuple[str, Any]]:
+    """Each value, and all that it holds in containers and attributes, once, nearest first, with its path.
+
+    It does not look into models, optimizers, schedulers or code, nor at more than `most` objects.
+    """
+    pending, seen = deque(values.items()), set()
+    closed = (*trained_kinds(), ModuleType, FunctionType)
+    while pending and len(seen) < most:
+        path, value = pending.popleft()
+        if id(value := unwrapped(value)) not in seen:
+            seen.add(id(value))
+            yield path, value
+            if not issubclass(type(value), closed):
+                pending.extend(_parts(path, value))
 
 
-def parts_of(model: Any) -> list[Any]:
-    """In the same order for two models of one `structure`."""
-    return [*model.modules(), *model.parameters()]
+def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict) and not ATOMS.issuperset(map(type, dict.values(value))):
+        yield from ((f"{path}[{key!r}]", item) for key, item in list(dict.items(value)) if type(item) not in ATOMS)
+    elif issubclass(kind, list | tuple | deque) and not ATOMS.issuperset(map(type, value)):
+        yield from ((f"{path}[{at}]", item) for at, item in enumerate(list(value)) if type(item) not in ATOMS)
+    if issubclass(kind, type) and value.__module__ != "__main__":
+        return
+    try:
+        attributes = object.__getattribute__(value, "__dict__")  # a proxy must not be asked
+    except AttributeError:
+        return
+    yield from ((f"{path}.{name}", item) for name, item in list(attributes.items()) if type(item) not in ATOMS)
 
 
-def structure(model: Any) -> tuple[Any, ...]:
-    modules = [(name, type(module).__name__) for name, module in model.named_modules()]
-    # A lazy layer has no shape until its first use.
-    lazy = sys.modules["torch"].nn.parameter.is_lazy
-    return modules, [(name, None if lazy(t) else tuple(t.shape)) for name, t in tensors_of(model).items()]
-
-
-def _is_simple(value: Any, depth: int = 0) -> bool:
-    if type(value) in (list, tuple, dict) and depth < 4:
-        items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
-        return all(_is_simple(item, depth + 1) for item in items)
-    return type(value) in _SCALARS
-
-
-@dataclass
-class ModelState:
-    tensors: dict[str, Any]
-    frozen: set[str]
-    # By submodule: `training`, and whatever else is public and simple, such as a list of losses.
-    attributes: dict[str, dict[str, Any]]
-
-    @classmethod
-    def of(cls, model: Any) -> ModelState:
-        tensors = tensors_of(model)
-        attributes = {
-            name: {key: v for key, v in vars(module).items() if not key.startswith("_") and _is_simple(v)}
-            for name, module in model.named_modules()
-        }
-        frozen = {name for name, tensor in tensors.items() if not tensor.requires_grad}
-        return cls(tensors, frozen, attributes)
-
-    def apply(self, model: Any) -> None:
-        for name, tensor in tensors_of(model).items():
-            tensor.grad = None
-            tensor.data = self.tensors[name].data
-            if tensor.is_leaf:
-                tensor.requires_grad_(name not in self.frozen)
-        for name, module in model.named_modules():
-            vars(module).update(self.attributes[name])
+def find_models(values: Mapping[str, Any], most: float = float("inf")) -> list[tuple[str, Any]]:
+    return [(path, value) for path, value in reachable(values, most) if is_model(value)]

@@ -85,6 +85,7 @@ class Parcel:
 
     def __init__(self, fd: int) -> None:
         self._index: dict[str, tuple[tuple[int, int], list[tuple[int, int]]]] = {}
+        self._fd = fd
         self.note: Any = None
         if os.fstat(fd).st_size:
             self._view = memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE))
@@ -100,6 +101,28 @@ class Parcel:
 
     def buffers(self, name: str) -> Iterator[memoryview]:
         return (self._view[start:end] for start, end in self._index[name][1])
+
+    def is_written(self, buffer: memoryview) -> bool | None:
+        """Whether this process has changed it; None if it does not lie in this parcel."""
+        import numpy
+
+        def address(view: memoryview) -> int:
+            return int(numpy.frombuffer(view, "u1").ctypes.data)
+
+        if not 0 <= (start := address(buffer) - address(self._view)) < len(self._view):
+            return None
+        first, count = start // mmap.PAGESIZE, -(-(start % mmap.PAGESIZE + len(buffer)) // mmap.PAGESIZE)
+        try:  # only a page that has been copied for us can differ, and the system knows which those are
+            with open("/proc/self/pagemap", "rb", buffering=0) as table:
+                entries = os.pread(table.fileno(), 8 * count, 8 * (address(self._view) // mmap.PAGESIZE + first))
+            flags = numpy.frombuffer(entries, "u8") >> 61
+            suspects = numpy.flatnonzero((flags > 1) & (flags % 2 == 0)) if len(flags) == count else range(count)
+        except OSError:
+            suspects = range(count)
+        for offset in ((first + int(page)) * mmap.PAGESIZE for page in suspects):
+            if os.pread(self._fd, mmap.PAGESIZE, offset) != bytes(self._view[offset : offset + mmap.PAGESIZE]):
+                return True
+        return False
 
     def copies(self, name: str) -> list[bytearray]:
         """The buffers in ordinary memory, which outlives the mapping."""

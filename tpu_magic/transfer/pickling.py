@@ -85,6 +85,9 @@ class Pickler(cloudpickle.Pickler):
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             if sys.modules.get(value.__name__) is value:
                 return importlib.import_module, (value.__name__,)
+        if type(value).__module__ == "torch_xla.distributed.xla_multiprocessing":
+            # Their locks cannot be pickled, and new ones do as well.
+            return type(value), (value._model,) if type(value).__name__ == "MpModelWrapper" else ()
         for stream in ("stdout", "stderr"):
             if value is getattr(sys, stream):
                 return getattr, (sys, stream)
@@ -93,6 +96,9 @@ class Pickler(cloudpickle.Pickler):
                 return _typed_storage, (value._untyped_storage, value.dtype)
             if type(value) is torch.UntypedStorage and value.device.type == "cpu":
                 return _reduce_storage(value)
+            # torch pickles the newer types, such as float8 and uint16, in a way that only torch.load can read.
+            if type(value) is torch.Tensor and value.dtype in torch.storage._new_dtypes() and value.is_cpu:
+                return tensor_over, (value.untyped_storage(), *layout_of(value))
             if reduced := _torch_objects().reduce_stubborn(value):
                 return reduced
         if (numpy := sys.modules.get("numpy")) is not None and type(value) in (numpy.ndarray, numpy.memmap):
@@ -137,14 +143,28 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    """Views of one storage stay views of one storage, since pickle remembers the storage."""
+def bytes_of(storage: Any) -> Any:
     import torch
 
     raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     # numpy() would freeze the size of the user's storage for good; a view through DLPack does not.
-    view = torch.from_dlpack(raw).numpy() if raw.numel() else bytearray()
-    return _storage_over if raw.numel() >= LARGE_BUFFER else _storage_from, (pickle.PickleBuffer(view),)
+    return torch.from_dlpack(raw).numpy() if raw.numel() else bytearray()
+
+
+def _reduce_storage(storage: Any) -> tuple[Any, ...]:
+    """Views of one storage stay views of one storage, since pickle remembers the storage."""
+    rebuild = _storage_over if storage.nbytes() >= LARGE_BUFFER else _storage_from
+    return rebuild, (pickle.PickleBuffer(bytes_of(storage)),)
+
+
+def layout_of(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def tensor_over(storage: Any, dtype: Any, *layout: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
 
 
 def _storage_over(buffer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a run made, on its way back to the notebook."""
+"""What counts as data, and a pickler that brings it to the CPU. Saved variables name `_same` here."""
 
 from __future__ import annotations
 
@@ -34,10 +34,8 @@ _LIBRARY_DATA = {
     "pandas": ("DataFrame", "Series", "Index"),
     "polars": ("DataFrame", "Series"),
 }
-# A config, a tokenizer or a transform that a class of the cell uses is smaller than this; a Trainer is not.
-_LARGEST_HELPER = 64 * 2**20
-# Objects that the reader has too, by the result that brought them. The definitions that were sent are under "".
-Known = Mapping[str, Sequence[Any]]
+# Objects that the reader has too.
+Known = Sequence[Any]
 
 
 @dataclass
@@ -46,17 +44,6 @@ class Report:
 
     returned: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class _Manifest:
-    report: Report = field(default_factory=Report)
-    # Entries that are the state of a model that was sent, by its position in the shipment.
-    states: dict[str, int] = field(default_factory=dict)
-    # Names for an object that travels under another name.
-    aliases: dict[str, str] = field(default_factory=dict)
-    # Whether the classes that the cell defined get their names in the notebook.
-    bind_classes: bool = False
 
 
 def is_data(value: Any) -> bool:
@@ -87,7 +74,7 @@ def is_data(value: Any) -> bool:
     return True
 
 
-def _is_code(value: Any) -> bool:
+def is_code(value: Any) -> bool:
     return isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type)
 
 
@@ -103,27 +90,10 @@ class CpuPickler(Pickler):
     ) -> None:
         # A class of the cell keeps the globals that it was trained with, and disturbs none of the notebook's.
         super().__init__(target, namespace, share_globals=share_globals)
-        self._known = known
-        self._places = {id(item): (owner, at) for owner, items in known.items() for at, item in enumerate(items)}
-        self._travels: dict[str, bool] = {}
-        # The layers and parameters that went by value.
-        self.parts: list[Any] = []
+        self._places = {id(item): at for at, item in enumerate(known)}
 
     def wants_global(self, name: str) -> bool:
-        value = self.namespace[name]
-        if name not in self._travels:
-            self._travels[name] = _is_code(value) or is_data(value) or self._survives_pickling(value)
-        return self._travels[name]
-
-    def _survives_pickling(self, value: Any) -> bool:
-        trial = Packed(min(_LARGEST_HELPER, self.target.budget - self.target.cost))
-        try:
-            _WithoutGlobals(trial, self.namespace, self._known).dump(value)
-            copies = map(bytearray, trial.buffers)
-            Unpickler(b"".join(trial.stream), copies, functools.partial(_look_up, self._known)).load()
-        except Exception:
-            return False
-        return True
+        return is_code(value := self.namespace[name]) or is_data(value)
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._places:
@@ -140,129 +110,4 @@ class CpuPickler(Pickler):
             return torch.device, ("cpu",)
         if is_model(value) and unwrapped(value) is not value:
             return _same, (unwrapped(value),)
-        if is_model(value) or isinstance(value, torch.nn.Parameter):
-            self.parts.append(value)
         return super().reducer_override(value)
-
-
-class _WithoutGlobals(CpuPickler):
-    def wants_global(self, name: str) -> bool:
-        return False
-
-
-def _look_up(known: Known, place: tuple[str, int]) -> Any:
-    owner, position = place
-    if owner not in known:
-        raise LookupError(f"it shares a part with `{owner}`, which did not come back")
-    return known[owner][position]
-
-
-class ResultPacker:
-    """Made before the cell runs, to know the models as they arrived."""
-
-    def __init__(self, namespace: Mapping[str, Any], received: Shipment, rules: ResultRules) -> None:
-        self._namespace, self._received, self._rules = namespace, received, rules
-        self._before = dict(namespace)
-        self._structures = [structure(model) for _, model in received.models]
-        self._manifest = _Manifest(bind_classes=rules.names is None)
-
-    def pack(self, fd: int) -> None:
-        """Each name has a pickle of its own, so one that fails, here or in the kernel, costs no other."""
-        manifest, entries = self._manifest, dict[str, Packed]()
-        travelling: dict[int, str] = {}
-        unchanged = {
-            id(model): index
-            for index, (_, model) in enumerate(self._received.models)
-            if structure(model) == self._structures[index]
-        }
-        known = {"": self._received.definitions}
-        budget = self._rules.limit
-        # Models first: they matter most if the limit is reached, and later results may be made of their layers.
-        for name, value in sorted(
-            self._chosen(), key=lambda item: (id(item[1]) not in unchanged, not is_model(item[1]))
-        ):
-            if id(value) in travelling:
-                manifest.aliases[name] = travelling[id(value)]
-                continue
-            in_place = id(value) in unchanged
-            if not in_place and not name.isidentifier():
-                manifest.report.left[name] = "its layers changed; give it a name of its own"
-                continue
-            target = Packed(budget)
-            try:
-                pickler = CpuPickler(target, self._namespace, known)
-                pickler.dump(ModelState.of(value) if in_place else value)
-                shared = [] if in_place else [*pickler.parts, *pickler.definitions]
-                pickler.dump((pickler.named_definitions(), shared))
-            except TooLarge:
-                manifest.report.left[name] = f"over the limit of {size(self._rules.limit)}; save it to a file"
-                continue
-            except Exception as error:
-                manifest.report.left[name] = f"cannot be pickled: {error}"
-                continue
-            entries[name], travelling[id(value)] = target, name
-            budget -= target.cost
-            known[name] = parts_of(value) if in_place else shared
-            if in_place:
-                manifest.states[name] = unchanged[id(value)]
-        write_parcel(fd, entries, manifest)
-
-    def _chosen(self) -> Iterator[tuple[str, Any]]:
-        left, given = self._manifest.report.left, dict(self._received.models)
-        if self._rules.names is not None:
-            for name in self._rules.names:
-                if name in self._namespace:
-                    yield name, unwrapped(self._namespace[name]) if name in given else self._namespace[name]
-                else:
-                    left[name] = "the cell did not define it"
-            return
-        for name, model in given.items():
-            now = self._namespace.get(name)
-            yield name, unwrapped(now) if is_model(now) else model
-        for name, value in list(self._namespace.items()):
-            unchanged = name in self._before and self._before[name] is value
-            if unchanged or name in given or name.startswith("__") or name == "_" or _is_code(value):
-                continue
-            if name in self._rules.inputs and name in self._received.values and not is_model(value):
-                left[name] = "an input; name it in --out to change it"
-            elif is_data(value):
-                yield name, unwrapped(value)
-            else:
-                left[name] = type(value).__name__
-
-
-def apply_results(fd: int, namespace: MutableMapping[str, Any], sent: Shipment) -> Report:
-    """Loads everything first, and only then changes the notebook."""
-    parcel = Parcel(fd)
-    manifest: _Manifest = parcel.note or _Manifest()
-    report, values, classes = manifest.report, {}, {}
-    known = {"": sent.definitions}
-    for name in parcel.names():
-        try:
-            supply = functools.partial(_look_up, known)
-            unpickler = Unpickler(parcel.stream(name), parcel.copies(name), supply, shared=False)
-            value, (named, shared) = unpickler.load(), unpickler.load()
-        except Exception as error:
-            report.left[name] = f"cannot be rebuilt in the notebook: {type(error).__name__}: {error}"
-            continue
-        values[name] = value
-        known[name] = parts_of(sent.models[manifest.states[name]][1]) if name in manifest.states else shared
-        classes.update({key: kind for key, kind in named.items() if isinstance(kind, type)})
-    parcel.close()
-    for name, index in manifest.states.items():
-        if name in values:
-            state, values[name] = values[name], sent.models[index][1]
-            state.apply(values[name])
-    for alias, name in manifest.aliases.items():
-        if name in values:
-            values[alias] = values[name]
-        else:
-            report.left[alias] = report.left[name]
-    for name, value in values.items():
-        # A wrapper that the notebook has around its model stays.
-        if name.isidentifier() and (name not in namespace or unwrapped(namespace[name]) is not value):
-            namespace[name] = value
-    if manifest.bind_classes:
-        namespace.update(classes)
-    report.returned = list(values)
-    return report

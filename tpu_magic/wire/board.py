@@ -1,6 +1,6 @@
 """Counters in shared memory: a slot for each core, and a last one for the job's own process.
 
-A core writes them without a system call and the kernel only reads, so neither can block the other.
+They are read and written without a system call, so neither the kernel nor a core can block the other.
 """
 
 from __future__ import annotations
@@ -29,6 +29,18 @@ from enum import IntEnum
     STARTED_NS,
     DATA_NS,
     OWN_STEP_NS,  # a typical step, less the time spent waiting for the device and for other cores
+    HAS_PROGRAM,  # whether it can give results
+    IN_STEP,  # inside optimizer.step(), where the weights are half old and half new
+    SERIES,  # of checkpoints, from 1; 0 until a resume
+    SERIES_SITE,
+    OUT_OF_TIME,  # the last checkpoint that fits in --time-limit is written
+    POSTED,  # one more than the step whose shards are in this core's mailbox
+    HELD,
+    UNWINDING,
+    # The kernel writes these three, to end a run.
+    ORDER,
+    STOP_AT,  # the step after which all cores follow the order
+    GIVE,
     # The rest is written by the process's agent thread.
     HEARTBEAT,
     COMPILING,
@@ -38,13 +50,15 @@ from enum import IntEnum
     HBM_USED,
     HBM_LIMIT,
     LEDGER,  # a ring of the ids of the latest collective calls
-) = range(26)
+) = range(37)
 
 # A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
 LEDGER_LENGTH = 4096
 _SLOT_WORDS = LEDGER + LEDGER_LENGTH
 
 NOT_WAITING, IN_SYNC, IN_COLLECTIVE, FOR_DATA = range(4)
+HOLD, UNWIND = 1, 2
+GIVE_SHARDS, GIVE_ALL, GIVEN = 1, 2, 3
 
 
 class Stage(IntEnum):

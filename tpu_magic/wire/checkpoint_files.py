@@ -2,46 +2,83 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import BinaryIO
 
 # The newest, and one to fall back on.
 _KEPT = 2
-_NAME = re.compile(r"checkpoint-(\d+)\.pt(\.damaged)?")
+_NAME = re.compile(r"checkpoint-(\d+)(\.nan)?\.pt(\.damaged)?")
+_SERIES = re.compile(r"series-\d+")
+# Any other failure of fsync only means that this mount, such as Google Drive, does not offer it.
+_DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
-def _numbered(folder: Path) -> list[tuple[int, Path]]:
+def series_folder(folder: Path, series: int) -> Path:
+    """Series count from 1."""
+    return folder / f"series-{series}" if series > 1 else folder
+
+
+def shards_of(path: Path) -> Path:
+    return path.with_name(f"{path.name.partition('.')[0]}.shards")
+
+
+def _entries(folder: Path) -> list[Path]:
     try:
-        return sorted((int(match[1]), path) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name)))
+        return list(folder.iterdir())
     except OSError:
         return []
 
 
-def newest_first(folder: Path) -> list[Path]:
-    return [path for _, path in reversed(_numbered(folder)) if path.suffix == ".pt"]
+def _numbered(folder: Path) -> list[tuple[int, Path]]:
+    return sorted((int(match[1]), path) for path in _entries(folder) if (match := _NAME.fullmatch(path.name)))
 
 
-def add_checkpoint(folder: Path, write: Callable[[BinaryIO], None]) -> Path:
-    """A file gets its name only once it is whole and on the disk, and older ones go only after that."""
+def newest_first(folder: Path, *, finite: bool = True) -> list[Path]:
+    return [path for _, path in reversed(_numbered(folder)) if path.suffixes == ([".pt"] if finite else [".nan", ".pt"])]
+
+
+def all_checkpoints(folder: Path) -> list[Path]:
+    """Of every series, also damaged ones."""
+    folders = [folder, *sorted(path for path in _entries(folder) if _SERIES.fullmatch(path.name))]
+    return [path for series in folders for _, path in _numbered(series)]
+
+
+def next_path(folder: Path) -> Path:
+    return folder / f"checkpoint-{max((number for number, _ in _numbered(folder)), default=0) + 1:06}.pt"
+
+
+def _sync(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno in _DATA_LOST:
+            raise
+
+
+def add_checkpoint(path: Path, write: Callable[[BinaryIO], None], others: Container[str]) -> None:
+    """It gets its name only once it is whole and on the disk. Only then do older ones go, and never `others`."""
+    folder = path.parent
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    number = max((number for number, _ in _numbered(folder)), default=0) + 1
-    draft, path = folder / "checkpoint.part", folder / f"checkpoint-{number:06}.pt"
+    draft = folder / "checkpoint.part"
     try:
         with open(draft, "wb") as file:
             write(file)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     directory = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(directory)
+        _sync(directory)
     finally:
         os.close(directory)
-    for old in newest_first(folder)[_KEPT:]:
-        old.unlink()
-    return path
+    for finite, kept in ((True, _KEPT), (False, 1)):
+        for old in [old for old in newest_first(folder, finite=finite) if str(old) not in others][kept:]:
+            old.unlink()
+            shutil.rmtree(shards_of(old), ignore_errors=True)

@@ -33,6 +33,10 @@ class Exchange:
             rings.update(os.read(self._bells[me][0], 256))
         rings.subtract(members)
 
+    def wake(self, me: int) -> None:
+        """Lets a core that waits here run a line of Python, and so notice an exception that was sent to it."""
+        os.write(self._bells[me][1], b"\xff")
+
     def swap(self, me: int, members: Sequence[int], value: Any) -> list[Any]:
         """Every member's value, in the order of `members`."""
         with self._locks[me]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tpu_magic.limits import Limits
 from tpu_magic.units import counted
 from tpu_magic.wire.frames import Sources
 
@@ -50,11 +51,27 @@ class Program:
 
 @dataclass(frozen=True)
 class ResultRules:
-    """Which names come back: those in `names`, or if it is None, what the cell created."""
+    """What a success puts into the notebook: `names`, or if that is None, the usual ones; and `also`."""
 
     names: list[str] | None = None
+    also: list[str] = field(default_factory=list)
     inputs: frozenset[str] = frozenset()
-    limit: int = 0
+    # Where all results are kept. Without it, none are looked for.
+    folder: str = ""
+    # A script's variables matter only if it fails.
+    only_in_a_rescue: bool = False
+
+    @property
+    def asked_for(self) -> list[str]:
+        return [*(self.names or ()), *self.also]
+
+
+@dataclass(frozen=True)
+class CheckpointRules:
+    folder: str = ""
+    resume_from: str = ""
+    # The files that were there before this run, which it never deletes.
+    of_others: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -66,17 +83,24 @@ class Job:
     directory: str
     path: list[str]
     sources: Sources
-    results: ResultRules = ResultRules(names=[])
+    results: ResultRules = ResultRules()
     # Dotted names in libraries that the launcher imports once, for this and all later runs.
     preload: list[str] = field(default_factory=list)
     # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
     ambient: bytes = b""
     attempt: int = 1
     seed: int | None = None
-    checkpoints: str = ""
+    # For the device and the order of tpu.loader, where there is no `seed`.
+    notebook_seed: int | None = None
+    checkpoints: CheckpointRules = CheckpointRules()
+    limits: Limits = Limits()
     compile_cache: str = ""
     # Variables of the notebook's that `environment` lacks.
     withheld: dict[str, str] = field(default_factory=dict)
     # It reads the same in all processes of a machine.
     clock: Callable[[], float] = time.monotonic
     deadline: float | None = None
+
+    @property
+    def device_seed(self) -> int | None:
+        return self.notebook_seed if self.seed is None else self.seed

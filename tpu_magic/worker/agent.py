@@ -11,6 +11,8 @@ from typing import Any
 
 from tpu_magic.wire import board as b
 from tpu_magic.wire.frames import user_line
+from tpu_magic.worker.leftovers import WritingThreads
+from tpu_magic.worker.orders import follow_orders
 from tpu_magic.worker.seat import Seat, seat_of, seats
 from tpu_magic.worker.stacks import where_threads_are
 from tpu_magic.xla import runtime
@@ -25,7 +27,7 @@ _STACK_WHEN_MOVING = 5.0
 
 def start_agent(*chores: Callable[[], None]) -> None:
     # Whatever touches the device can block with it, and must not stop the heartbeat.
-    _repeat(_BEAT, _beat, _Compiles().update, _Stacks().update, *chores)
+    _repeat(_BEAT, _beat, _Compiles().update, _Stacks().update, follow_orders, WritingThreads().update, *chores)
     _repeat(_FETCH_EVERY, _publish_scalars, _Hbm().update)
 
 

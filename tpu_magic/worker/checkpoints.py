@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import zipfile
+import shutil
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,20 @@ import torch
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.transfer.ambient import random_states, restore_random_states
-from tpu_magic.wire.checkpoint_files import add_checkpoint, newest_first
-from tpu_magic.worker import state
+from tpu_magic.transfer.models import is_model
+from tpu_magic.wire import board as b
+from tpu_magic.wire.checkpoint_files import add_checkpoint, newest_first, next_path, series_folder, shards_of
+from tpu_magic.worker import checkpoint_shards, state
+from tpu_magic.worker.checkpoint_reading import FORMAT, is_whole, read_checkpoint
+from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
-from tpu_magic.worker.loader import Position, Positions
+from tpu_magic.worker.loader import Positions
+from tpu_magic.worker.resume_settings import overridden, settings_of
 from tpu_magic.worker.seat import Seat
-from tpu_magic.xla import runtime
+from tpu_magic.worker.series import Series
+from tpu_magic.worker.time_limit import stop_before_the_next_round
+from tpu_magic.xla import runtime, sharding
 
-FORMAT = 1
 # The next stretch may take this much longer than the longest recent one.
 _SLACK = 1.25
 # Seconds for ending and bringing the results back.
@@ -28,41 +34,86 @@ _ENDING = 1.0
 
 class Checkpoints:
     def __init__(self, seat: Seat) -> None:
-        self._seat, self._folder = seat, Path(seat.job.checkpoints)
+        self._seat, self._rules = seat, seat.job.checkpoints
         self._saved_at = seat.started_at
         self._stretches: deque[float] = deque(maxlen=3)
-        self._position: Any = None
+        self._series: Series = seat.state(Series)
+
+    @property
+    def _folder(self) -> Path:
+        return series_folder(Path(self._rules.folder), self._series.number)
 
     def save(self, position: Any, stateful: dict[str, Any]) -> None:
-        seat = self._seat
+        seat, series = self._seat, self._series
         for name, value in stateful.items():
             state.check_stateful(name, value)
         position = state.storable(position, "The position")
         runtime.sync()
-        # A position that stays the same through an epoch is an epoch's number; one that moves counts steps.
-        counts_steps, self._position = repr(position) != repr(self._position), position
+        sharded = {name: value for name, value in stateful.items() if sharding.is_sharded(value)}
+        path = next_path(self._folder)
         own = {
             "random": random_states(),
             "xla_seed": runtime.device_seed(),
-            "loaders": {key: (p.epoch, p.batches, counts_steps) for key, p in seat.state(Positions).items()},
+            "loaders": seat.state(Positions).as_saved(position),
+            **(self._save_shards(path, sharded) if sharded else {}),
         }
         cores = seat.swap("tpu.checkpoint", own)
         if seat.rank == 0:
-            states = {name: state.state_of(name, value) for name, value in stateful.items()}
-            self._write({"format": FORMAT, "position": position, "states": states, "cores": cores})
+            contents = {
+                "format": FORMAT,
+                "position": position,
+                "steps": series.steps,
+                "states": {name: state.state_of(name, value) for name, value in stateful.items() if name not in sharded},
+                "sharded": list(sharded),
+                "kinds": {name: state.kind_of(value) for name, value in stateful.items()},
+                "settings": series.settings,
+                "cores": cores,
+            }
+            self._write(path, contents, stateful)
+        series.note_checkpoint()
         if seat.swap("tpu.checkpoint", seat.rank == 0 and self._is_the_last_that_fits())[0]:
-            seat.emit("time-up")
-            raise TimeUp
+            if seat.slot[b.OUT_OF_TIME]:
+                raise TimeUp
+            seat.slot[b.OUT_OF_TIME] = 1
+            stop_before_the_next_round()
 
-    def _write(self, contents: dict[str, Any]) -> None:
+    def _save_shards(self, path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
+        finite = all(map(sharding.has_finite_parameters, filter(is_model, sharded.values())))
+        states = {name: state.live_state(value) for name, value in sharded.items()}
         try:
-            path = add_checkpoint(self._folder, lambda file: torch.save(contents, file))
+            return {"finite": finite, **checkpoint_shards.save(path, self._seat.rank, states, sharding.planner())}
+        except (OSError, RuntimeError) as error:
+            return {"failure": str(error.__context__ if isinstance(error.__context__, OSError) else error)}
+
+    def _write(self, path: Path, contents: dict[str, Any], stateful: dict[str, Any]) -> None:
+        seat, cores = self._seat, contents["cores"]
+        finite = all(core.get("finite", True) for core in cores)
+        finite &= all(state.is_finite(stateful[name], saved) for name, saved in contents["states"].items())
+        path = path if finite else path.with_suffix(".nan.pt")
+        try:
+            if failures := [core["failure"] for core in cores if "failure" in core]:
+                raise OSError(failures[0])
+            add_checkpoint(path, lambda file: torch.save(contents, file), self._rules.of_others)
         except (OSError, RuntimeError) as error:  # torch words a failed write as a RuntimeError
+            shutil.rmtree(shards_of(path), ignore_errors=True)
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             message = f"A checkpoint could not be written to {self._folder}: {cause}. The earlier ones are intact."
-            self._seat.warn(finding("checkpoint-failed", message))
-        else:
-            self._seat.emit("checkpoint", path=str(path), position=repr(contents["position"])[:100])
+            return seat.warn(finding("checkpoint-failed", message))
+        if not finite:
+            return seat.notify("The weights are not finite any more. The last checkpoint in which they were is kept.")
+        if self._series.is_unread and any(str(old) in self._rules.of_others for old in newest_first(self._folder)):
+            seat.notify(f"This run did not resume, so it is the newest in {self._folder} now. Earlier ones are kept.")
+        self._announce(path, contents, stateful)
+
+    def _announce(self, path: Path, contents: dict[str, Any], stateful: dict[str, Any]) -> None:
+        seat, series = self._seat, self._series
+        # Only as many cores as wrote them can put such shards together.
+        can_stand_alone = not contents["sharded"] or seat.world_size == 1 and runtime.is_spmd()
+        if series.is_news(stateful):
+            seat.state(Delivery).deliver_hollow(stateful if can_stand_alone else {}, series.number)
+        position = repr(contents["position"])[:100]
+        progress = repr((series.number, position, contents["steps"], contents["cores"][0]["loaders"]))
+        seat.emit("checkpoint", path=str(path), position=position, steps=contents["steps"], progress=progress)
 
     def _is_the_last_that_fits(self) -> bool:
         now, deadline = self._seat.job.clock(), self._seat.job.deadline
@@ -71,70 +122,69 @@ class Checkpoints:
         return deadline is not None and now + max(self._stretches) * _SLACK + _ENDING > deadline
 
     def resume(self, stateful: dict[str, Any]) -> Any:
-        seat = self._seat
+        seat, series = self._seat, self._series
         for name, value in stateful.items():
             state.check_stateful(name, value)
         runtime.sync()
-        path = seat.swap("tpu.resume", self._newest_whole() if seat.rank == 0 else None)[0]
+        if series.enter(stateful):
+            seat.state(Positions).start_anew()
+        chosen = settings_of(stateful)
+        path = seat.swap("tpu.resume", self._choose() if seat.rank == 0 else None)[0]
         if path is None:
+            series.settings = {**(series.settings or {}), **chosen}
             return 0
         saved = self._read(path, stateful)
+        kept = saved["settings"] or settings_of(stateful, saved["states"])
+        if changes := overridden(chosen, kept) if not series.has_written else []:
+            message = f"The resume has replaced what the cell set: {'; '.join(changes[:8])}."
+            seat.warn(finding("resume-overrides", message))
         for name, value in stateful.items():
             state.restore(value, saved["states"][name])
+            sharding.shard_like_its_parameters(value)
         runtime.sync()
-        if len(saved["cores"]) == seat.world_size:
-            self._restore_core(saved["cores"][seat.rank])
-        else:
-            seat.notify("The checkpoint is from another number of cores, so random state and data order start anew.")
+        self._restore_core(saved["cores"])
+        series.note_resume(saved["position"], saved["steps"], {**chosen, **kept})
         seat.swap("tpu.resume", None)  # cores of one process share the generators that were just set
         seat.notify(f"Resumed at position {saved['position']!r}, from {path}.")
-        self._position = saved["position"]
+        if seat.rank == 0:
+            self._announce(path, saved, stateful)
         return saved["position"]
 
-    def _newest_whole(self) -> Path | None:
-        paths = newest_first(self._folder)
-        whole = next(filter(_is_whole, paths), None)
+    def _choose(self) -> Path | None:
+        rules, paths = self._rules, newest_first(self._folder)
+        is_foreign = bool(rules.resume_from) and all(str(path) in rules.of_others for path in paths)
+        if is_foreign:
+            source = Path(rules.resume_from)
+            only = [source] if self._series.number == 1 else []
+            paths = only if source.is_file() else newest_first(series_folder(source, self._series.number))
+        whole = next(filter(is_whole, paths), None)
         if paths and whole is None:
-            raise RunError(finding("checkpoint-unusable", f"Every checkpoint in {self._folder} is damaged."))
+            raise RunError(finding("checkpoint-unusable", f"Every checkpoint in {paths[0].parent} is damaged."))
         for damaged in paths[: paths.index(whole) if whole else 0]:
-            damaged.rename(damaged.with_suffix(".pt.damaged"))
+            if not is_foreign:
+                damaged.rename(damaged.with_suffix(".pt.damaged"))
             self._seat.warn(finding("checkpoint-damaged", f"{damaged} is damaged, so the one before it is used."))
+        folder = whole.parent if whole else self._folder
+        if any(whole is None or newer.name > whole.name for newer in newest_first(folder, finite=False)):
+            self._seat.notify(f"The newest checkpoint in {folder} has weights that are not finite, and is passed over.")
         return whole
 
-    @staticmethod
-    def _read(path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
+    def _read(self, path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
         try:
-            try:
-                saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                version = saved["format"]
-            except Exception:
-                raise state.Misfit("tpu.checkpoint did not write it, or it holds pickled code") from None
-            if version != FORMAT:
-                raise state.Misfit(f"it has format {version}, from a newer tpu_magic")
+            saved = read_checkpoint(path, self._seat.rank, self._seat.world_size)
             for name, value in stateful.items():
                 if name not in saved["states"]:
                     raise state.Misfit(f"it has no `{name}`, only {', '.join(saved['states']) or 'a position'}")
-                state.check_fit(name, value, saved["states"][name])
+                state.check_fit(name, value, saved["states"][name], saved["kinds"].get(name))
         except state.Misfit as misfit:
             message = f"The checkpoint {path} does not fit: {misfit}. It is kept as it is."
             raise RunError(finding("checkpoint-unusable", message)) from None
-        return {**saved, "states": state.revived(saved["states"]), "position": state.revived(saved["position"])}
+        return saved
 
-    def _restore_core(self, own: dict[str, Any]) -> None:
-        restore_random_states(own["random"])
-        runtime.set_device_seed(own["xla_seed"])
-        for key, (epoch, batches, counts_steps) in own["loaders"].items():
-            position = self._seat.state(Positions).setdefault(key, Position())
-            position.epoch, position.batches = epoch, batches
-            position.resumed, position.skip_empty_rest = batches > 0, counts_steps
-
-
-def _is_whole(path: Path) -> bool:
-    """torch.load does not check the archive's checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except PermissionError:
-        raise
-    except Exception:
-        return False
+    def _restore_core(self, cores: list[dict[str, Any]]) -> None:
+        seat = self._seat
+        if len(cores) != seat.world_size:
+            return seat.notify("The checkpoint is from another number of cores, so random state and data order start anew.")
+        restore_random_states(cores[seat.rank]["random"])
+        runtime.set_device_seed(cores[seat.rank]["xla_seed"])
+        seat.state(Positions).resume(cores[seat.rank]["loaders"])

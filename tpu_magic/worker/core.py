@@ -15,6 +15,7 @@ from tpu_magic.worker.agent import publish_compiles
 from tpu_magic.worker.output import redirect
 from tpu_magic.worker.program import LoadedProgram, install_main
 from tpu_magic.worker.seat import Seat, take_seats
+from tpu_magic.worker.series import Series
 from tpu_magic.xla import runtime
 from tpu_magic.xla.advice import Advisor
 
@@ -37,8 +38,8 @@ def seed_host(seed: int) -> None:
 def live(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> None:
     if seat.job.seed is not None:
         seed_host(seat.job.seed)
-        if runtime.is_started():
-            runtime.set_device_seed(seat.job.seed)
+    if seat.job.device_seed is not None and runtime.is_started():
+        runtime.set_device_seed(seat.job.device_seed)
     # Starting together keeps one core from drawing random numbers while its sibling thread still seeds.
     if seat.exchange:
         seat.slot[b.WAIT] = b.IN_COLLECTIVE
@@ -50,6 +51,7 @@ def live(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> No
     # On every core: the last step's collective is still pending, and core 0 cannot finish it alone.
     if runtime.is_started():
         runtime.finish()
+    seat.state(Series).close()
     seat.state(Advisor).check_fallbacks(final=True)
     seat.scalars.publish()
     publish_compiles(seat)

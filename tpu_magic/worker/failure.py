@@ -22,19 +22,23 @@ class TimeUp(BaseException):
 
 
 @contextlib.contextmanager
-def reporting_failure(seat: Seat) -> Iterator[None]:
-    """A failure does not propagate: this core waits for the kernel to end the run."""
+def reporting_failure(seat: Seat, *passing: type[BaseException]) -> Iterator[None]:
+    """A failure does not propagate, unless it is among `passing`: this core waits for the kernel to end the run."""
     pid = os.getpid()
     try:
         yield
     except BaseException as error:
-        if isinstance(error, TimeUp) or os.getpid() != pid:
+        if isinstance(error, (TimeUp, *passing)) or os.getpid() != pid:
             raise
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
-        seat.emit("error", **_describe(seat, error))
-        seat.enter(b.Stage.FAILED)
-        wait_for_ever()
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):  # one that was on its way
+                if seat.slot[b.STAGE] != b.Stage.FAILED:
+                    seat.last_frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+                    seat.emit("error", **_describe(seat, error))
+                    seat.enter(b.Stage.FAILED)
+                wait_for_ever()
 
 
 def _describe(seat: Seat, error: BaseException) -> dict[str, Any]:

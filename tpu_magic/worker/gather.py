@@ -17,10 +17,10 @@ def gather(seat: Seat, value: Any) -> list[Any]:
     namespace = vars(seat.module)
     # By name, so that an instance of a notebook class arrives as an instance of this core's class.
     classes = {name: kind for name, kind in namespace.items() if isinstance(kind, type)}
-    CpuPickler(packed := Packed(), namespace, {"": list(classes.values())}).dump(value)
+    CpuPickler(packed := Packed(), namespace, list(classes.values())).dump(value)
     offers = seat.swap("tpu.gather", (list(classes), b"".join(packed.stream), list(map(bytearray, packed.buffers))))
     return [_load(namespace, *offer) for offer in offers]
 
 
 def _load(namespace: dict[str, Any], names: list[str], stream: bytes, buffers: list[bytearray]) -> Any:
-    return Unpickler(stream, buffers, lambda place: namespace[names[place[1]]], shared=False).load()
+    return Unpickler(stream, buffers, lambda place: namespace[names[place]], shared=False).load()

@@ -20,8 +20,9 @@ import psutil
 from tpu_magic.host.processes import adopt_orphans, descendants, kill_family, kill_until_gone
 from tpu_magic.limits import Limits
 from tpu_magic.transfer.ambient import restore_random_states
+from tpu_magic.transfer.moves import follow_moves
 from tpu_magic.wire import board as b
-from tpu_magic.wire.channels import Channels
+from tpu_magic.wire.channels import Channels, memory_file
 from tpu_magic.wire.job import Job
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.bars import install_bars
@@ -29,10 +30,11 @@ from tpu_magic.worker.core import live, move_in, run_program
 from tpu_magic.worker.environment import adopt_environment
 from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
+from tpu_magic.worker.leftovers import wait_for_programs
+from tpu_magic.worker.orders import raise_interrupts, sleep_in_slices
 from tpu_magic.worker.output import replace_ipythons_display
 from tpu_magic.worker.program import LoadedProgram
 from tpu_magic.worker.seat import Attempt, Seat, current, seats
-from tpu_magic.worker.spawned import Trained
 from tpu_magic.xla import frameworks, hooks, runtime, spawn
 
 
@@ -46,12 +48,16 @@ def prepare() -> None:
     note_sudden_ends()
     _count_transfers()
     _fork_in_turn()
+    sleep_in_slices()
+    follow_moves()
 
 
 def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher: int) -> None:
     adopt_orphans()
-    body = Attempt(job, channels, b.Board(channels.board)).seat(job.layout.cores)
+    mailboxes = [memory_file("shards") for _ in channels.streams]
+    body = Attempt(job, channels, b.Board(channels.board), mailboxes).seat(job.layout.cores)
     move_in([body])
+    raise_interrupts()
     start_agent(spawn.report_exits, functools.partial(_end_with, launcher))
     with exiting_like_python(), reporting_failure(body):
         _become_the_notebook(job, environment)
@@ -61,6 +67,7 @@ def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher:
             body.enter(b.Stage.DONE)
         else:
             _run_body(body)
+    wait_for_programs(body)
 
 
 def _run_body(body: Seat) -> None:
@@ -68,12 +75,7 @@ def _run_body(body: Seat) -> None:
         runtime.start_spmd(body)
     body.enter(b.Stage.LOADING)
     program = LoadedProgram(body)
-
-    def deliver() -> None:
-        body.state(Trained).apply()
-        program.deliver()
-
-    live(body, program.run, deliver)
+    live(body, program.run, program.deliver)
 
 
 def _become_the_notebook(job: Job, environment: dict[str, str]) -> None:

@@ -25,6 +25,17 @@ class Position:
     resumed: bool = False
     # Also by a resume: the cell counts steps, so it does not expect the empty rest of a finished pass.
     skip_empty_rest: bool = False
+    # Of the order. A resume brings its own, since the notebook may be seeded otherwise by then.
+    seed: int | None = None
+    # The pass in which a checkpoint was last written, and its position.
+    checkpointed: tuple[int, str] | None = None
+
+
+def _numbers_in(position: Any) -> list[Any]:
+    if isinstance(position, dict | list | tuple):
+        items = position.values() if isinstance(position, dict) else position
+        return [number for item in items for number in _numbers_in(item)]
+    return [position] if type(position) is int else []
 
 
 class Positions(dict[str, Position]):
@@ -33,8 +44,31 @@ class Positions(dict[str, Position]):
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._sites: dict[str, list[Any]] = {}
+        # In that format, the order does not follow the notebook's seed.
+        self.resumed_format_1 = False
         # Built and not yet through a pass, or in the middle of one.
         self.in_use: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
+
+    def as_saved(self, position: Any) -> dict[str, tuple[Any, ...]]:
+        """After a pass's last batch, a cell whose position names that pass enters it again, to find it empty."""
+        saved = {}
+        for key, own in self.items():
+            here = (own.epoch, repr(position))
+            names_this_pass = own.epoch in _numbers_in(position) or own.checkpointed == here
+            own.checkpointed = here if own.batches else None
+            saved[key] = (own.epoch, own.batches, not names_this_pass, own.seed)
+        return saved
+
+    def resume(self, saved: dict[str, tuple[Any, ...]]) -> None:
+        for key, (epoch, batches, skip_empty_rest, *seed) in saved.items():
+            own = self.setdefault(key, Position())
+            own.epoch, own.batches, own.resumed, own.skip_empty_rest = epoch, batches, batches > 0, skip_empty_rest
+            own.seed = seed[0] if seed else None
+            self.resumed_format_1 = not seed
+
+    def start_anew(self) -> None:
+        for own in self.values():
+            vars(own).update(vars(Position()))
 
     def origin(self, shape: str) -> str:
         # By order of appearance and not by line number, which an edit of the cell would change.
@@ -66,9 +100,9 @@ class ShardedLoader:
         self.dataset, self.batch_size = dataset, batch_size
         self._seat = seat
         own = options.pop("generator", None)
-        self._seed = (own.initial_seed() if own else seat.job.seed or 0) % 2**32
+        self._given_seed = own.initial_seed() % 2**32 if own else seat.job.seed
         drop_last = options.get("drop_last", False)
-        self._share = _Share(dataset, seat.world_size, seat.rank, shuffle, self._seed, drop_last)
+        self._share = _Share(dataset, seat.world_size, seat.rank, shuffle, 0, drop_last)
         # Its own generator: the prefetching thread would draw from the global one at a random moment.
         self._generator = torch.Generator()
         self._host = DataLoader(dataset, batch_size, sampler=self._share, generator=self._generator, **options)
@@ -107,9 +141,13 @@ class ShardedLoader:
 
     def _pass(self) -> Iterator[Any]:
         position = self._position
+        if position.seed is None or self._given_seed is not None:
+            unseeded = 0 if self._positions.resumed_format_1 else self._seat.job.notebook_seed or 0
+            position.seed = unseeded if self._given_seed is None else self._given_seed
+        self._share.seed = position.seed
         self._share.set_epoch(position.epoch)
         self._share.skipped = position.batches * self.batch_size
-        self._generator.manual_seed(hash((self._seed, position.epoch, self._seat.rank)) % 2**32)
+        self._generator.manual_seed(hash((position.seed, position.epoch, self._seat.rank)) % 2**32)
         batches = iter(self._on_device)
         self._seat.slot[b.BATCH] = position.batches
         epoch = position.epoch

@@ -8,6 +8,7 @@ import faulthandler
 import io
 import os
 import sys
+import threading
 from typing import Any
 
 from tpu_magic.importing import when_imported
@@ -24,6 +25,13 @@ _RICH_FORMS = {
 }
 
 
+_PRINTED = "_tpu_magic_printed"
+
+
+def bytes_printed_by(thread: threading.Thread) -> int:
+    return getattr(thread, _PRINTED, 0)
+
+
 class _Router(io.RawIOBase):
     """Two cores that share a process share descriptors 1 and 2, so Python's writes are routed by thread."""
 
@@ -38,6 +46,8 @@ class _Router(io.RawIOBase):
         return self._fd
 
     def write(self, data: Any) -> int:
+        thread = threading.current_thread()
+        setattr(thread, _PRINTED, bytes_printed_by(thread) + len(data))
         return os.write(current().streams[self._fd - 1] if len(seats()) > 1 else self._fd, data)
 
 

@@ -11,12 +11,15 @@ from types import ModuleType
 from typing import Any
 
 from tpu_magic.transfer.inputs import load_inputs
-from tpu_magic.transfer.results import ResultPacker
+from tpu_magic.transfer.selection import Selection
+from tpu_magic.wire import board as b
 from tpu_magic.wire.job import Program
 from tpu_magic.worker.api import tpu
+from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.output import display
 from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.shards import Shards
 
 
 class _MainOfEachThread(ModuleType):
@@ -47,7 +50,8 @@ class LoadedProgram:
         else:
             self._namespace["__file__"] = program.filename
         received = load_inputs(seat.attempt.channels.inputs, self._namespace)
-        self._results = ResultPacker(self._namespace, received, seat.job.results)
+        if seat.job.results.folder:
+            seat.state(Delivery).expect(Selection(self._namespace, received, seat.job.results))
         self._last_value: Any = None
 
     def run(self) -> None:
@@ -68,13 +72,17 @@ class LoadedProgram:
             if issubclass(type(value), io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
-        if self._seat.rank == 0:
-            self._results.pack(self._seat.attempt.channels.results)
-            with contextlib.suppress(Exception):  # a broken __repr__ must not cost the results
-                if self._last_value is not None:
-                    display(self._last_value)
-                if pyplot := sys.modules.get("matplotlib.pyplot"):
-                    display(*map(pyplot.figure, pyplot.get_fignums()))
+        seat = self._seat
+        if seat.job.results.only_in_a_rescue and not seat.slot[b.ORDER]:
+            return
+        if seat.rank != 0:
+            return seat.state(Shards).post()
+        seat.state(Delivery).deliver()
+        with contextlib.suppress(Exception):  # a broken __repr__ must not cost the results
+            if self._last_value is not None:
+                display(self._last_value)
+            if pyplot := sys.modules.get("matplotlib.pyplot"):
+                display(*map(pyplot.figure, pyplot.get_fignums()))
 
 
 def _compile(program: Program) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
@@ -25,6 +25,8 @@ class Attempt:
     job: Job
     channels: Channels
     board: b.Board
+    # By slot, for the shards of a sharded model.
+    mailboxes: list[int]
 
     def seat(self, index: int) -> Seat:
         return Seat(self, index)
@@ -40,6 +42,8 @@ class Seat:
         # When the user's code began, on the job's clock.
         self.started_at = 0.0
         self.exchange: Exchange | None = None
+        # Those that an exception has ended, from the inside out.
+        self.last_frames: list[FrameType] = []
         self.module = ModuleType("__main__")
         self.scalars = Scalars(self)
         # The state that optional features keep for each core, by its class.
@@ -51,6 +55,9 @@ class Seat:
             return self._states[kind]
         except KeyError:
             return self._states.setdefault(kind, kind(self))
+
+    def share_state(self, kind: Any, other: Seat) -> None:
+        other._states[kind] = self.state(kind)
 
     def emit(self, kind: str, **fields: Any) -> None:
         self.attempt.channels.emit(kind, self.index, **fields)
@@ -69,9 +76,12 @@ class Seat:
         self.slot[b.STAGE] = stage
         self.slot[b.TICKS] += 1
 
+    def adopt_thread(self) -> None:
+        setattr(threading.current_thread(), _SEAT, self)
+
     def occupy(self) -> None:
         """Makes this the calling thread's seat."""
-        setattr(threading.current_thread(), _SEAT, self)
+        self.adopt_thread()
         self.slot[b.PID] = os.getpid()
         self.slot[b.THREAD_ID] = threading.get_native_id()
         self.slot[b.THREAD_IDENT] = threading.get_ident()
@@ -114,7 +124,8 @@ def _worded(detail: Any) -> str:
 
 def wait_for_ever() -> None:
     """The kernel knows, or its watchdog will find out, and ends this process."""
-    threading.Event().wait()
+    while True:
+        time.sleep(3600)
 
 
 _SEAT = "_tpu_magic_seat"

@@ -1,61 +1,121 @@
-"""A function that the cell spawns, and the way its trained weights find back to the cell's models."""
+"""A function that the cell spawns, and the way in which what core 0 did finds back to the cell."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
+import json
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from tpu_magic.transfer.models import ModelState, find_models, structure, tensors_of
-from tpu_magic.transfer.parcel import Packed, Parcel, write_parcel
-from tpu_magic.transfer.pickling import Unpickler
-from tpu_magic.transfer.results import CpuPickler
+from tpu_magic.transfer.changes import Baseline, Root, living_nodes
+from tpu_magic.transfer.models import is_model, reachable, trained_kinds
+from tpu_magic.transfer.result_loader import Loader, Policy
+from tpu_magic.transfer.result_writer import ResultWriter
+from tpu_magic.transfer.results import is_data
+from tpu_magic.transfer.store import Entry, Manifest, Sink, Source
 from tpu_magic.transfer.thread_copy import copy_for_thread
-from tpu_magic.wire.channels import memory_file
+from tpu_magic.wire import board as b
+from tpu_magic.wire.channels import Tail, memory_file
 from tpu_magic.worker.core import live
+from tpu_magic.worker.delivery import Delivery, context_for
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.shards import Shards
+
+# How many of the cell's objects are searched for models.
+_SEARCHED = 200_000
 
 
-class Trained:
-    """Core 0's weights, applied only when the cell ends, so that the cell runs as it would unwatched."""
+def _tensors(model: Any) -> dict[str, Any]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _revision(tensor: Any) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor._version
+
+
+class Untrained:
+    """The cell sees what a spawn has trained. A later spawn does not, as unwatched, so that folds stay apart."""
 
     def __init__(self, seat: Seat) -> None:
-        self._states: dict[int, tuple[Any, ModelState, Any]] = {}
+        # By the id of a model and a tensor's name: the model, the first values, and the revision that a spawn left.
+        self._tensors: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+        self._states: dict[int, tuple[Any, Any]] = {}
 
-    def keep(self, model: Any, state: ModelState) -> None:
-        self._states[id(model)] = (model, state, _revision(model))
+    def has(self, value: Any) -> bool:
+        return any(model is value for model, _, _ in self._tensors.values())
 
-    def apply(self) -> None:
-        for model, state, revision in self._states.values():
-            if _revision(model) == revision:  # if the cell has loaded weights since, it knows better
-                state.apply(model)
+    def _untouched(self) -> list[tuple[tuple[int, str], Any, Any]]:
+        models = {id(model): model for model, _, _ in self._tensors.values()}
+        now = {key: _tensors(model) for key, model in models.items()}
+        found = ((key, now[key[0]].get(key[1]), first, left) for key, (_, first, left) in self._tensors.items())
+        return [(key, tensor, first) for key, tensor, first, left in found if tensor is not None and _revision(tensor) == left]
+
+    def apply(self, values: list[Any], train: Callable[[], None]) -> None:
+        models, earlier = list(filter(is_model, values)), {key: first for key, _, first in self._untouched()}
+        firsts = {(id(model), name): tensor.data for model in models for name, tensor in _tensors(model).items()}
+        for value in values:
+            if not is_model(value) and id(value) not in self._states:
+                self._states[id(value)] = (value, copy.deepcopy(value.state_dict()))
+        train()
+        for model in models:
+            for name, tensor in _tensors(model).items():
+                if (first := earlier.get((id(model), name), firsts.get((id(model), name)))) is not None:
+                    self._tensors[id(model), name] = (model, first, _revision(tensor))
+
+    def bring_back(self) -> None:
+        """In a fork. What the cell has loaded or changed since, it knows better."""
+        untouched = self._untouched()
+        for _, tensor, first in untouched:
+            if not first.is_meta:
+                tensor.data = first
+        for value, state in self._states.values() if untouched else ():
+            value.load_state_dict(state)
 
 
-def _revision(model: Any) -> list[tuple[int, int]]:
-    return [(id(tensor), tensor._version) for tensor in tensors_of(model).values()]
+@dataclass
+class _Watched:
+    namespace: dict[str, Any]
+    baseline: Baseline
 
 
 class SpawnedFunction:
-    def __init__(self, body: Seat, function: Callable[..., Any], args: Any) -> None:
-        self._body = body
-        reachable = {**vars(body.module), **{f"argument {index}": arg for index, arg in enumerate(args)}}
-        models = [model for _, model in find_models(reachable)]
-        self._structures = [structure(model) for model in models]
-        self._original = (function, tuple(args), models)
+    def __init__(self, body: Seat, function: Callable[..., Any], args: Any, forks: bool) -> None:
+        self._body, self._forks = body, forks
+        self._original = (function, tuple(args))
         self._copies: dict[int, Any] = {}
-        self._fd = memory_file("trained")
+        self._values, self._news = memory_file("trained"), memory_file("news")
         self._time_up = False
+        self._selection = body.state(Delivery).selection
+        self._before = dict(vars(body.module))
+        self._watched = self._watch(args) if forks else None
+
+    def _watch(self, args: Any) -> _Watched:
+        namespace = vars(self._body.module)
+        everything = {**self._before, **{f"argument {index}": arg for index, arg in enumerate(args)}}
+        kinds = trained_kinds()
+        trained = {path: value for path, value in reachable(everything, _SEARCHED) if issubclass(type(value), kinds)}
+        data = {name: value for name, value in self._before.items() if self._selection and is_data(value)}
+        table = living_nodes(list(trained.values()), namespace)
+        is_written = self._selection.baseline.is_written if self._selection else lambda _: None
+        return _Watched(namespace, Baseline({**data, **trained}, table, namespace, is_written))
 
     def prepare(self, seats: list[Seat]) -> None:
         """In each process, before its threads start."""
+        if self._forks:
+            self._body.state(Untrained).bring_back()
         seats[0].module = self._body.module
+        seats[0].state(Delivery).expect(self._selection)
         for seat in seats[1:]:
             self._copies[seat.index] = copy_for_thread(self._original, vars(self._body.module), vars(seat.module))
 
     def run(self, seat: Seat) -> None:
-        function, args, models = self._copies.get(seat.index, self._original)
+        function, args = self._copies.get(seat.index, self._original)
+        steps_before = seat.slot[b.STEPS]
+        if not self._forks:
+            seat.share_state(Shards, self._body)
 
         def call() -> None:
             try:
@@ -66,39 +126,58 @@ class SpawnedFunction:
                 if exit.code not in (None, 0):
                     raise
 
-        live(seat, call, lambda: self._deliver(seat, models))
+        live(seat, call, lambda: self._deliver(seat, seat.slot[b.STEPS] > steps_before))
 
-    def _deliver(self, seat: Seat, models: list[Any]) -> None:
+    def _deliver(self, seat: Seat, has_stepped: bool) -> None:
         if seat.rank != 0:
-            return
-        entries = {}
-        in_own_process = seat.exchange is not None
-        for index, model in enumerate(models if in_own_process and seat.job.results.names != [] else []):
-            on_device = any(tensor.is_xla for tensor in tensors_of(model).values())
-            if on_device:
-                try:
-                    entries[str(index)] = self._pack(seat, model, self._structures[index])
-                except Exception:
-                    seat.notify(
-                        f"The weights that the spawned function gave a {type(model).__name__} stay on the "
-                        "cores: the model is too large, or its layers or ties changed. Save them with xm.save."
-                    )
-        write_parcel(self._fd, entries, self._time_up)
+            return seat.state(Shards).post()
+        manifest = Manifest()
+        if self._watched:
+            context = context_for(seat, self._watched, whole=seat.state(Shards).whole(at_one_step=False))
+            self._write(ResultWriter(context, [Sink(self._values, "memory")], manifest), has_stepped)
+        os.write(self._news, json.dumps([self._time_up, manifest.as_json()]).encode())
 
-    @staticmethod
-    def _pack(seat: Seat, model: Any, expected: Any) -> Packed:
-        if structure(model) != expected:
-            raise ValueError
-        target = Packed(seat.job.results.limit)
-        CpuPickler(target, {}, {}).dump(ModelState.of(model))
-        return target
+    def _write(self, writer: ResultWriter, has_stepped: bool) -> None:
+        def was_trained(root: Root) -> bool:
+            if not is_model(root.value) or (self._body.state(Untrained).has(root.value) and not has_stepped):
+                return False
+            is_sharded = any(id(layer) in writer.context.whole for layer in root.value.modules())
+            return is_sharded or any(tensor.is_xla for tensor in _tensors(root.value).values())
+
+        namespace, items = writer.context.namespace, []
+        for group, roots in enumerate(writer.context.changes.groups):
+            is_trained = any(map(was_trained, roots))
+            for root in roots:
+                if root.is_trained and is_trained:
+                    entry = Entry(root.names, "trained", is_wanted=True, group=group)
+                    items.append((entry, root.value, writer.changed_parts(root)))
+                elif not root.is_trained and root.names[0] in namespace:
+                    items.append((Entry(root.names, "changed"), root.value, []))
+        for name, value in list(namespace.items()) if self._selection else ():
+            if self._before.get(name, self) is not value and not name.startswith("__") and is_data(value):
+                items.append((Entry([name], "changed"), value, []))  # through `global`
+        for entry, value, parts in sorted(items, key=lambda item: not is_model(item[1])):
+            if trouble := writer.add(entry, value, parts):
+                writer.lose(f"what the spawned function made of {entry.names[0]}", trouble, matters=True)
 
     def collect(self) -> None:
         """In the job's process, after the cores have finished."""
-        with contextlib.closing(Parcel(self._fd)) as parcel:
-            for name in parcel.names():
-                state = Unpickler(parcel.stream(name), parcel.copies(name), str).load()
-                self._body.state(Trained).keep(self._original[2][int(name)], state)
-        os.close(self._fd)
-        if parcel.note:
+        time_up, listed = json.loads(Tail(self._news).read() or "[false, null]")
+        if self._watched and listed:
+            self._take(self._watched, Manifest.from_json(listed))
+        os.close(self._values)
+        os.close(self._news)
+        if time_up:
             raise TimeUp
+
+    def _take(self, watched: _Watched, manifest: Manifest) -> None:
+        groups = {entry.group for entry in manifest.entries if entry.group is not None}
+        sources = {"memory": Source(self._values, mapped=False)}
+        with Loader(manifest, sources, watched.baseline.table, watched.namespace, Policy(groups)) as loader:
+            loaded = [(entry, loader.load(at).value) for at, entry in enumerate(manifest.entries)]
+            trained = [value for entry, value in loaded if entry.role == "trained"]
+            self._body.state(Untrained).apply(trained, loader.apply)
+        if self._selection:
+            self._selection.lost_on_cores.update(manifest.lost)
+            changed = ((entry, value) for entry, value in loaded if entry.role == "changed")
+            self._selection.from_cores.update({name: value for entry, value in changed for name in entry.names})

@@ -16,6 +16,7 @@ from torch_xla._internal import tpu
 from tpu_magic.importing import when_imported
 from tpu_magic.wire import board as b
 from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.shards import Shards
 from tpu_magic.xla.accelerate_loader import in_step_with_the_cell
 
 
@@ -27,6 +28,7 @@ def install() -> None:
     tpu.num_available_devices = lambda: current().job.layout.cores if seats() else 0
     adapters: list[tuple[str, str, Callable[..., Any]]] = [
         ("torch_xla.debug.profiler", "maybe_get_jax", _only_for_torchax),
+        ("torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel", "XlaFullyShardedDataParallel.__init__", _noted),
         ("accelerate.launchers", "notebook_launcher", _launch_on_xla),
         ("accelerate.state", "PartialState.__init__", _with_local_index),
         ("accelerate.accelerator", "Accelerator.prepare_model", _with_equal_weights),
@@ -76,6 +78,11 @@ def _restore_removed(module: Any, name: str, replacement: str, call: Callable[[]
 def _only_for_torchax(get_jax: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Each core's prefetching thread would import jax, only to name a scope, perhaps while the core forks."""
     return get_jax(*args, **kwargs) if "torchax" in sys.modules else None
+
+
+def _noted(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(wrapper, *args, **kwargs)
+    current().state(Shards).note(wrapper)
 
 
 def _launch_on_xla(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

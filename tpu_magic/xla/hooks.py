@@ -9,17 +9,20 @@ import functools
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch_xla.core.xla_model as xm
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 from torch_xla.distributed import parallel_loader
 
 from tpu_magic.wire import board as b
 from tpu_magic.wire.frames import is_library
+from tpu_magic.worker.failure import TimeUp
+from tpu_magic.worker.orders import Orders
 from tpu_magic.worker.seat import Seat, current, seats
 from tpu_magic.worker.stacks import wait_for_sampler
 from tpu_magic.xla.advice import Advisor
@@ -37,9 +40,11 @@ _COLLECTIVES = {
 # What each of them really does. Virtual cores put their own versions here.
 implementations: dict[str, Callable[..., Any]] = {}
 _wraps_another: dict[type, bool] = {}
+_met: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_begin_step))
     register_optimizer_step_post_hook(torch.compiler.disable(_count_step))
     native._xla_step_marker = _watch_marker(native._xla_step_marker)
     torch.Tensor.backward = _watch_backward(torch.Tensor.backward)
@@ -52,18 +57,47 @@ def install() -> None:
     _watch_device_loader(parallel_loader.ParallelLoader)
 
 
+def _begin_step(optimizer: Any, *_: Any) -> None:
+    if not seats():
+        return
+    seat = current()
+    if seat.slot[b.OUT_OF_TIME]:
+        raise TimeUp
+    if seat.slot[b.GIVE]:
+        seat.state(Orders).at_safe_point()
+    if optimizer not in _met:
+        _met.add(optimizer)
+        _move_state_to_the_device(optimizer)
+        seat.state(Orders).optimizer = weakref.ref(optimizer)
+    seat.slot[b.IN_STEP] = 1
+
+
+def _move_state_to_the_device(optimizer: Any) -> None:
+    """An optimizer from the notebook has its state on the CPU, and moving its model does not move that."""
+    for group in optimizer.param_groups:
+        for parameter in filter(lambda parameter: parameter.is_xla, group["params"]):
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.is_cpu and (key != "step" or group.get("capturable")):
+                    state[key] = value.to(parameter.device)
+
+
 def _count_step(optimizer: Any, *_: Any) -> None:
     if not seats():
         return
+    seat = current()
+    slot = seat.slot
+    slot[b.IN_STEP] = 0
     # An optimizer that wraps another, as ZeRO and Lookahead do, makes one update and not two.
     if (kind := type(optimizer)) not in _wraps_another:
         _wraps_another[kind] = any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
     if not _wraps_another[kind]:
-        seat = current()
-        seat.slot[b.STEPS] += 1
+        slot[b.STEPS] += 1
         seat.state(Advisor).after_step(optimizer)
         if native._get_use_eager_mode():
             seat.scalars.release()
+    if slot[b.ORDER]:
+        seat.state(Orders).at_safe_point()
 
 
 def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
@@ -82,6 +116,8 @@ def _watch_marker(marker: Callable[..., None]) -> Callable[..., None]:
         advisor = seat.state(Advisor)
         advisor.waited_ns += 0 if outer else time.monotonic_ns() - start
         advisor.after_sync()
+        if slot[b.GIVE] and _on_core_thread(seat) and slot[b.STAGE] == b.Stage.RUNNING:
+            seat.state(Orders).at_safe_point()
 
     return step_marker
 

@@ -86,7 +86,7 @@ def _watched_spawn(fn: Any, nprocs: int | None = None, start_method: str = "", a
         raise RunError(finding("nested-spawn", fix="launch from the cell alone, not from a core." * once))
     if nprocs not in (None, 1, layout.cores):
         body.notify(f"The cell asks for nprocs={nprocs}; it runs on what there is, {layout}.")
-    spawned = SpawnedFunction(body, fn, args)
+    spawned = SpawnedFunction(body, fn, args, forks=nprocs != 1 and layout.cores > 1)
     _start(_Launch(body, spawned.run, spawned.prepare), alone=nprocs == 1)
     spawned.collect()
 
@@ -100,6 +100,7 @@ def _start(launch: _Launch, alone: bool) -> None:
     slots = body.attempt.board.slots[:count]
     for index, slot in enumerate(slots):
         slot[b.STAGE], slot[b.PID], slot[b.RANK] = b.Stage.STARTING, 0, index
+        slot[b.POSTED] = slot[b.HAS_PROGRAM] = 0
     body.emit("spawn", cores=count)
     body.enter(b.Stage.SPAWNING)
     if count == 1:
@@ -113,6 +114,9 @@ def _start(launch: _Launch, alone: bool) -> None:
         try:
             _real_spawn(_run_core, None, _START_METHOD)
         except BrokenProcessPool:
+            if body.slot[b.ORDER] == b.UNWIND:  # the kernel has ended the cores, and now it is the cell's turn
+                body.enter(b.Stage.RUNNING)
+                raise KeyboardInterrupt from None
             # The kernel ends a process that lingers after its cores are done.
             if any(slot[b.STAGE] != b.Stage.DONE for slot in slots):
                 report_exits()
@@ -127,9 +131,17 @@ def _run_here(launch: _Launch) -> None:
     seat = launch.body.attempt.seat(0)
     launch.prepare([seat])
     move_in([seat])
-    with reporting_failure(seat):
-        _real_spawn(_run_core, 1)
-    move_in([launch.body])
+    try:
+        with reporting_failure(seat, *_passing(seat)):
+            _real_spawn(_run_core, 1)
+    finally:
+        move_in([launch.body])
+        launch.body.enter(b.Stage.RUNNING)
+
+
+def _passing(seat: Seat) -> list[type[BaseException]]:
+    """In the cell's own process, an interrupt goes on to the cell's own handlers."""
+    return [KeyboardInterrupt] if seat.job.mode == "once" and _launch.exchange is None else []
 
 
 def _initialize_process(local_rank: int, processes: int) -> None:
@@ -151,7 +163,7 @@ def _initialize_process(local_rank: int, processes: int) -> None:
 def _run_core(rank: int) -> None:
     seat = seats()[runtime.device_index() if len(seats()) > 1 else 0]
     seat.occupy()
-    with reporting_failure(seat):
+    with reporting_failure(seat, *_passing(seat)):
         seat.rank = seat.slot[b.RANK] = rank
         seat.exchange = _launch.exchange
         if seat.exchange:

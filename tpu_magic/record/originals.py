@@ -1,0 +1,42 @@
+"""The notebook's objects that a run's results refer to, held so that `del` still frees them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+
+class Originals:
+    def __init__(self) -> None:
+        self._weak: dict[Any, weakref.ref[Any]] = {}
+        # Lists and dicts cannot be referred to weakly. By id, each with its keys; holders before what they hold.
+        self._strong: dict[int, tuple[Any, list[Any]]] = {}
+        self._ids: dict[Any, int] = {}
+
+    def update(self, objects: Mapping[Any, Any]) -> None:
+        for key, value in objects.items():
+            self._weak.pop(key, None)
+            try:
+                self._weak[key] = weakref.ref(value)
+            except TypeError:
+                self._strong.setdefault(id(value), (value, []))[1].append(key)
+                self._ids[key] = id(value)
+
+    def get(self, key: Any) -> Any:
+        if key in self._weak:
+            return self._weak[key]()
+        return self._strong[self._ids[key]][0] if key in self._ids else None
+
+    def held(self) -> set[int]:
+        return set(self._strong)
+
+    def let_go(self, holders: Mapping[int, int]) -> None:
+        """Drops what nobody else has. `holders` says by id how many tables like this one hold it."""
+        for identity in list(self._strong):
+            # One more is getrefcount's own argument.
+            if sys.getrefcount(self._strong[identity][0]) <= holders.get(identity, 1) + 1:
+                for key in self._strong.pop(identity)[1]:
+                    if self._ids.get(key) == identity:
+                        del self._ids[key]

@@ -1,0 +1,233 @@
+"""A run's results as the notebook sees them: `Run.results`, and putting them into its variables."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tpu_magic.host.memory import MemoryGauge
+from tpu_magic.host.platform import make_private_folder
+from tpu_magic.record.originals import Originals
+from tpu_magic.transfer.models import unwrapped
+from tpu_magic.transfer.result_loader import Loader, Policy
+from tpu_magic.transfer.store import FORMAT, Entry, Manifest, Source, as_variable, variable_of
+
+_MANIFEST = "results.json"
+# Of the free RAM, what results may take. The notebook needs the rest to use them.
+_SHARE_OF_RAM = 0.8
+
+
+@dataclass
+class Applied:
+    """Entries are named by their place in the manifest."""
+
+    entries: list[int] = field(default_factory=list)
+    failed: dict[int, str] = field(default_factory=dict)
+    too_large: list[int] = field(default_factory=list)
+    is_mapped: bool = False
+    # Why nothing at all was changed, if so.
+    taken_back: str = ""
+
+
+class Results(Mapping[str, Any]):
+    """All that a run made or changed, by name. Each look-up loads a copy, and leaves the notebook as it is."""
+
+    def __init__(self, folder: Path, manifest: Manifest | None = None, memory: BinaryIO | None = None) -> None:
+        """It takes over `memory`, the file for what the disk had no room for."""
+        self.folder, self.manifest = folder, manifest or Manifest()
+        self.originals = Originals()
+        self._memory = memory
+        # The groups of inputs that have been brought up to date.
+        self._settled: set[int] = set()
+        self._lent: defaultdict[int, set[int]] = defaultdict(set)
+        for lender, place in (pair for entry in self.manifest.entries for pair in entry.borrows):
+            self._lent[lender].add(place)
+        self._places = {name: at for at, entry in self.listed() if entry.role != "deleted" for name in entry.names}
+
+    @classmethod
+    def read(cls, folder: Path) -> Results:
+        """Raises ValueError for results that are there and cannot be read."""
+        try:
+            if (folder / _MANIFEST).stat().st_uid != os.geteuid() and os.geteuid() != 0:
+                raise ValueError("they belong to another user, and loading them would run that user's code")
+            data = json.loads((folder / _MANIFEST).read_bytes())
+            if data["format"] != FORMAT:
+                raise ValueError(f"they have format {data['format']}, from a newer tpu_magic")
+            return cls(folder, Manifest.from_json(data))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls(folder)
+        except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"{folder / _MANIFEST} cannot be read ({type(error).__name__})") from None
+
+    def save(self) -> None:
+        """Lets a later kernel find them. Raises OSError."""
+        make_private_folder(self.folder)
+        draft = self.folder / f"{_MANIFEST}.part"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            json.dump(self.manifest.as_json(), file)
+        draft.replace(self.folder / _MANIFEST)
+
+    def remove_other_files(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in self.folder.iterdir():
+                if not self.manifest.entries or path.name not in (_MANIFEST, self.manifest.file):
+                    path.unlink()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Results, (self.folder, self.manifest)
+
+    def __repr__(self) -> str:
+        return f"<Results: {', '.join(self) or 'none'}>"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __getitem__(self, name: str) -> Any:
+        position, namespace = self._places[name], vars(sys.modules["__main__"])
+        with self._sources(self._size(self._with_lenders([position])) > self._room()) as sources:
+            with Loader(self.manifest, sources, self.originals, namespace, Policy(copies=True)) as loader:
+                value = loader.load(position).value
+                self._fill_from_checkpoint(loader, list(loader.loaded))
+        return value
+
+    def forget_memory(self) -> None:
+        if self._memory:
+            self._memory.close()
+
+    def listed(self) -> list[tuple[int, Entry]]:
+        return [(at, entry) for at, entry in enumerate(self.manifest.entries) if entry.role != "definitions"]
+
+    def named(self, names: Iterable[str]) -> list[int]:
+        """`learner` names `learner.model` too."""
+        wanted = set(names)
+        return [at for at, entry in self.listed() if wanted & {*entry.names, *map(variable_of, entry.names)}]
+
+    def _room(self) -> float:
+        return MemoryGauge().read().available * _SHARE_OF_RAM
+
+    def _with_lenders(self, positions: Iterable[int]) -> set[int]:
+        pending, found = list(positions), set()
+        while pending:
+            if (at := pending.pop()) not in found:
+                found.add(at)
+                pending += {lender for lender, _ in self.manifest.entries[at].borrows}
+        return found
+
+    def _size(self, positions: Iterable[int]) -> int:
+        return sum(self.manifest.entries[at].size for at in positions)
+
+    @contextlib.contextmanager
+    def _sources(self, mapped: bool) -> Iterator[dict[str, Source]]:
+        places = {entry.place for entry in self.manifest.entries}
+        with contextlib.ExitStack() as stack:
+            sources: dict[str, Source] = {}
+            if "memory" in places and self._memory and not self._memory.closed:
+                sources["memory"] = Source(self._memory.fileno(), mapped)
+            if "disk" in places and (path := self.folder / self.manifest.file).exists():
+                sources["disk"] = Source(stack.enter_context(open(path, "rb")).fileno(), mapped)
+            yield sources
+
+    def _with_their_groups(self, positions: Iterable[int], *, with_models: bool) -> list[int]:
+        """Inputs that share a changed part change together. `with_models` adds the given models that they hold."""
+        entries, chosen = self.manifest.entries, set(positions)
+        trained = {entry.group for entry in entries if entry.role == "trained" and with_models} - self._settled
+        while True:
+            groups = {entries[at].group for at in chosen} - {None}
+            groups |= trained.intersection(group for at in chosen for group in entries[at].touches)
+            if not (more := {at for at, entry in self.listed() if entry.group in groups} - chosen):
+                return sorted(chosen)
+            chosen |= more
+
+    def apply_wanted(self, namespace: MutableMapping[str, Any], most: float) -> Applied:
+        """As a success does. What would need more RAM than there is, or than `most`, is left."""
+        applied, room = Applied(), min(most, self._room())
+        chosen = self._with_their_groups((at for at, entry in self.listed() if entry.is_wanted), with_models=False)
+        return self._apply(namespace, self._that_fit(chosen, room, applied), room, applied)
+
+    def restore(self, namespace: MutableMapping[str, Any], positions: Iterable[int], most: float) -> Applied:
+        """What would need more RAM than there is, or than `most`, is mapped from its file."""
+        chosen = self._with_their_groups(positions, with_models=True)
+        return self._apply(namespace, chosen, min(most, self._room()), Applied())
+
+    def _that_fit(self, chosen: list[int], room: float, applied: Applied) -> list[int]:
+        entries, fitting = self.manifest.entries, []
+        loading: set[int] = set()
+        for at in chosen:
+            group = entries[at].group
+            together = [at] if group is None else [other for other in chosen if entries[other].group == group]
+            needed = self._with_lenders(together) - loading
+            if self._size(needed) > room:
+                applied.too_large.append(at)
+            else:
+                fitting.append(at)
+                loading |= needed
+                room -= self._size(needed)
+        return fitting
+
+    def _apply(self, namespace: MutableMapping[str, Any], chosen: list[int], room: float, applied: Applied) -> Applied:
+        """All or nothing, but for entries that do not load."""
+        entries = self.manifest.entries
+        applied.is_mapped = self._size(self._with_lenders(chosen)) > room
+        groups = {group for at in chosen if (group := entries[at].group) is not None}
+        with self._sources(applied.is_mapped) as sources:
+            policy = Policy(groups, self._settled - groups, set(chosen))
+            with Loader(self.manifest, sources, self.originals, namespace, policy) as loader:
+                for at in chosen:
+                    try:
+                        loader.load(at)
+                    except Exception as error:  # whatever the objects' own methods raise
+                        why = f"cannot be rebuilt in the notebook: {type(error).__name__}: {error}"
+                        applied.failed[at] = why[:300]
+                spoilt = {entries[at].group for at in chosen if at in applied.failed} - {None}
+                if not spoilt:
+                    self._commit(loader, namespace, [at for at in chosen if at not in applied.failed], applied)
+                    self._settled |= set() if applied.taken_back else groups
+                    return applied
+        # Anew, since the others may have loaded as parts of originals that will now stay as they are.
+        for at in chosen:
+            if entries[at].group in spoilt:
+                applied.failed.setdefault(at, "it changes together with one that failed")
+        return self._apply(namespace, [at for at in chosen if at not in applied.failed], room, applied)
+
+    def _commit(self, loader: Loader, namespace: MutableMapping[str, Any], chosen: list[int], applied: Applied) -> None:
+        try:
+            with loader.patching():
+                self._fill_from_checkpoint(loader, chosen)
+        except Exception as error:  # whatever the objects' own methods raise
+            applied.taken_back = f"{type(error).__name__}: {error}"[:300]
+            return
+        for at in chosen:
+            entry, (value, objects) = self.manifest.entries[at], loader.loaded[at]
+            if entry.role == "deleted":
+                namespace.pop(entry.names[0], None)
+            for name in entry.binds or self._stand_in_names(entry, value):
+                # A wrapper that the notebook has around its model stays.
+                if name not in namespace or unwrapped(namespace[name]) is not value:
+                    namespace[name] = value
+            self.originals.update({(at, place): objects[place] for place in sorted(self._lent[at])})
+        applied.entries = chosen
+
+    def _stand_in_names(self, entry: Entry, value: Any) -> list[str]:
+        """A kernel that no longer has `learner` gets `learner.model` as `learner_model`."""
+        is_copy = entry.role == "trained" and self.originals.get(entry.nodes[0]) is not value
+        return [as_variable(entry.names[0])] if is_copy else []
+
+    def _fill_from_checkpoint(self, loader: Loader, positions: list[int]) -> None:
+        if self.manifest.checkpoint:
+            from tpu_magic.worker.checkpoint_reading import fill_hollow  # it needs torch
+
+            loaded = ((self.manifest.entries[at].keyword, loader.loaded[at].value) for at in sorted(positions))
+            fill_hollow(Path(self.manifest.checkpoint), {keyword: value for keyword, value in loaded if keyword})

@@ -1,0 +1,127 @@
+"""Lists all that a cell has made or changed, and decides what of it a success puts into the notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from tpu_magic.transfer.changes import Baseline, Root
+from tpu_magic.transfer.inputs import Shipment
+from tpu_magic.transfer.models import ATOMS, find_models, is_model, unwrapped
+from tpu_magic.transfer.result_writer import ResultWriter
+from tpu_magic.transfer.results import is_code, is_data
+from tpu_magic.transfer.store import Entry, Role, as_variable, variable_of
+from tpu_magic.wire.job import ResultRules
+
+# Models first: they matter most if room or time runs out, and later results may be made of their layers.
+_ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "rebound", "deleted", "other")
+# How many objects of a result are searched for a model.
+_SEARCHED = 20_000
+
+
+class _Item(NamedTuple):
+    entry: Entry
+    value: Any
+    root: Root | None = None
+
+
+def models_in(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Those with weights: a data set with a transform, or a loss, holds none."""
+    return [pair for pair in find_models({name: value}, _SEARCHED) if any(True for _ in pair[1].parameters())]
+
+
+class Selection:
+    """Made before the cell runs, to know the inputs as they arrived."""
+
+    def __init__(self, namespace: Mapping[str, Any], received: Shipment, rules: ResultRules) -> None:
+        self.namespace, self._given, self._rules = namespace, set(received.values), rules
+        self._before = dict(namespace)
+        self.baseline = Baseline(received.values, received.nodes(), namespace, received.is_written)
+        # Variables as core 0 left them in a spawned function, where the cell itself does not see them.
+        self.from_cores: dict[str, Any] = {}
+        self.lost_on_cores: dict[str, str] = {}
+
+    def write(self, writer: ResultWriter, unnamed: Mapping[str, Any], on_models_written: Callable[[], None]) -> None:
+        """`unnamed` are models that no variable of the cell holds, by a name for each."""
+        items = list(self._changed_inputs(writer))
+        items += self._new_values({name for item in items for name in item.entry.names})
+        items += [_Item(Entry([name], "model", "", True, [name]), model) for name, model in unnamed.items()]
+        items.sort(key=lambda item: (not item.entry.is_wanted, _ORDER.index(item.entry.role), not is_model(item.value)))
+        for name in self._rules.asked_for:
+            if name not in self.namespace:
+                writer.lose(name, "the cell did not define it", matters=True)
+        for name, why in self.lost_on_cores.items():
+            writer.lose(name, why, matters=True)
+        writer.add_definitions()
+        models_are_left = sum(item.entry.role in ("trained", "model") for item in items)
+        for item in items:
+            self._write(writer, item)
+            if item.entry.role in ("trained", "model") and not (models_are_left := models_are_left - 1):
+                on_models_written()
+
+    def _write(self, writer: ResultWriter, item: _Item) -> None:
+        entry, value, root = item
+        if isinstance(value, type) and self._rules.names is None and id(value) in writer.context.written:
+            # torch.save finds the class of a model that has come back by its name.
+            entry.is_wanted |= writer.manifest.entries[writer.context.written[id(value)][1]].is_wanted
+        if not (trouble := writer.add(entry, value, writer.changed_parts(root) if root else ())):
+            return
+        name, is_model_itself = entry.names[0], is_model(value) or root is not None
+        matters = is_model_itself or name in self._rules.asked_for or (entry.is_wanted and entry.role == "data")
+        is_tool = trouble.startswith("cannot be pickled") and not matters
+        writer.lose(", ".join(entry.names), entry.kind if is_tool else trouble, matters=matters)
+        # A Trainer cannot leave its core, and the model that it alone holds can.
+        for path, model in models_in(name, value) if not is_model(value) else ():
+            if id(model) not in writer.context.written and id(model) not in writer.context.numbers:
+                own_name = as_variable(path)
+                self._write(writer, _Item(Entry([own_name], "model", "", entry.is_wanted, [own_name]), model))
+
+    def _is_wanted(self, name: str, by_default: bool) -> bool:
+        return variable_of(name) in self._rules.asked_for or (by_default and self._rules.names is None)
+
+    def _changed_inputs(self, writer: ResultWriter) -> Iterator[_Item]:
+        for group, roots in enumerate(writer.context.changes.groups):
+            is_wanted = any(self._is_wanted(name, root.is_trained) for root in roots for name in root.names)
+            for root in roots:
+                binds = [name for name in root.names if unwrapped(self.namespace.get(name)) is root.value]
+                role: Role = "trained" if root.is_trained else "changed"
+                kind = f"{type(root.value).__module__}.{type(root.value).__name__}"
+                changed = [node for node in root.nodes if writer.context.changes.group_of.get(node) == group]
+                entry = Entry(root.names, role, kind, is_wanted, binds, group=group, changed=changed[:_SEARCHED])
+                yield _Item(entry, root.value, root)
+
+    def _new_values(self, changed: set[str]) -> Iterator[_Item]:
+        for name, value in {**self.namespace, **self.from_cores}.items():
+            if name in self._rules.asked_for and self._is_as_it_was(name, value):
+                if name not in changed:
+                    yield _Item(Entry([name], "data", "", True, [name]), value)
+            elif not self._is_as_it_was(name, value) and (name in self._rules.asked_for or self._is_made(name, value)):
+                role = self._role(name, value := unwrapped(value))
+                is_wanted = self._is_wanted(name, role in ("model", "data"))
+                yield _Item(Entry([name], role, type(value).__name__, is_wanted, [name]), value)
+        for name in self._given - self.namespace.keys():
+            yield _Item(Entry([name], "deleted"), None)
+
+    def _is_as_it_was(self, name: str, value: Any) -> bool:
+        if name not in self._before:
+            return False
+        before = self._before[name]
+        is_equal = type(value) in ATOMS and type(value) is type(before) and value == before
+        return is_equal or unwrapped(value) is unwrapped(before)
+
+    def _is_made(self, name: str, value: Any) -> bool:
+        """As opposed to imported, or kept by Python for itself."""
+        if name == "_" or (name.startswith("__") and name.endswith("__")):
+            return False
+        is_own = isinstance(value, FunctionType | type) and value.__module__ == "__main__"
+        return is_own or not (is_code(value) or value is self._before.get("tpu", self))
+
+    def _role(self, name: str, value: Any) -> Role:
+        if is_model(value):
+            return "model"
+        if name in self.from_cores or (name in self._rules.inputs and name in self._given):
+            return "rebound"
+        if not is_code(value) and models_in(name, value):
+            return "model"
+        return "data" if is_data(value) else "other"

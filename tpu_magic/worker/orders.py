@@ -1,0 +1,133 @@
+"""Carries out, on a core, the orders with which the kernel ends a run: hold still, unwind, give your results."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tpu_magic.wire import board as b
+from tpu_magic.wire.frames import is_library
+from tpu_magic.worker.delivery import Delivery
+from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.shards import Shards
+from tpu_magic.xla import runtime
+
+# A training core gets this long to reach the step at which all stop. The second is for one inside optimizer.step().
+_TO_REACH_THE_STEP, _TO_LEAVE_THE_STEP = 1.0, 3.0
+_SLEEP_SLICE = 0.2
+
+
+class _Interrupt(KeyboardInterrupt):
+    """Python makes the instance only as the exception arrives, which tells us that it has."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        current().slot[b.UNWINDING] = 1
+
+
+_Interrupt.__name__ = _Interrupt.__qualname__ = "KeyboardInterrupt"
+_Interrupt.__module__ = "builtins"
+
+
+class Orders:
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._seen_at: float | None = None
+        self._interrupted, self._is_giving = threading.Lock(), False
+        # The newest one, to tell whether the last step has been sent to the device.
+        self.optimizer: Callable[[], Any] = lambda: None
+
+    def at_safe_point(self) -> None:
+        """On the core's thread, between two steps."""
+        slot = self._seat.slot
+        if slot[b.GIVE] or (slot[b.ORDER] == b.HOLD and slot[b.STEPS] >= slot[b.STOP_AT]):
+            slot[b.HELD] = 1
+            threading.Event().wait()
+        if slot[b.ORDER] == b.UNWIND and slot[b.STEPS] >= slot[b.STOP_AT] and self._interrupted.acquire(False):
+            raise _Interrupt
+
+    def follow(self) -> None:
+        """On the agent's thread."""
+        slot = self._seat.slot
+        if not slot[b.ORDER]:
+            return
+        self._seen_at = self._seen_at or time.monotonic()
+        grace = _TO_LEAVE_THE_STEP if slot[b.IN_STEP] else _TO_REACH_THE_STEP if slot[b.STEPS] else 0
+        is_due = slot[b.ORDER] == b.UNWIND and time.monotonic() - self._seen_at >= grace
+        if is_due and slot[b.STAGE] == b.Stage.RUNNING and self._interrupted.acquire(False):
+            self._interrupt()
+        if slot[b.GIVE] and not self._is_giving:
+            self._is_giving = True
+            threading.Thread(target=self._give, name="tpu_magic-rescue", daemon=True).start()
+
+    def _interrupt(self) -> None:
+        seat, thread = self._seat, self._seat.slot[b.THREAD_IDENT]
+        if thread == threading.main_thread().ident:
+            return signal.pthread_kill(thread, signal.SIGINT)
+        # torch_xla runs each core on a thread of its own, where no signal handler runs.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Interrupt))
+        if seat.exchange:
+            seat.exchange.wake(seat.index)
+
+    def _give(self) -> None:
+        seat = self._seat
+        seat.adopt_thread()
+        # The last step's collective is still pending, and the giver cannot finish it alone.
+        groups = getattr(self.optimizer(), "param_groups", ())
+        pending = (p for group in groups for p in group["params"] if p.is_xla and runtime.is_pending(p))
+        if (parameter := next(pending, None)) is not None:
+            runtime.flush(parameter.device)
+        seat.state(Shards).post()
+        while seat.slot[b.GIVE] != b.GIVE_ALL:
+            time.sleep(0.02)
+        try:
+            seat.state(Delivery).deliver(locals_too=self._locals())
+        except Exception as error:  # the run's own failure matters more
+            seat.notify(f"Nothing could be rescued from core {seat.rank}: {type(error).__name__}: {error}")
+        seat.slot[b.GIVE] = b.GIVEN
+
+    def _locals(self) -> list[dict[str, Any]]:
+        """Of the user's functions that are running or were ended, from the inside out."""
+        top = sys._current_frames().get(self._seat.slot[b.THREAD_IDENT])
+        frames = self._seat.last_frames or [frame for frame, _ in traceback.walk_stack(top)]
+        own = (frame for frame in frames if not is_library(frame.f_code.co_filename))
+        return [dict(frame.f_locals) for frame in own if frame.f_locals is not frame.f_globals]
+
+
+def follow_orders() -> None:
+    for seat in seats():
+        seat.state(Orders).follow()
+
+
+def raise_interrupts() -> None:
+    """In the job's process, and so in its forks."""
+
+    def interrupt(*_: Any) -> None:
+        raise _Interrupt if current().slot[b.ORDER] else KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+
+
+def sleep_in_slices() -> None:
+    """An exception that another thread sends does not end a sleep."""
+    sleep = time.sleep
+
+    @functools.wraps(sleep)
+    def sliced(seconds: float, /) -> None:
+        with contextlib.suppress(TypeError):  # sleep words it better
+            if seconds > _SLEEP_SLICE and threading.current_thread() is not threading.main_thread():
+                end = time.monotonic() + seconds
+                while (seconds := max(0, end - time.monotonic())) > _SLEEP_SLICE:
+                    sleep(_SLEEP_SLICE)
+        sleep(seconds)
+
+    # A partial, since a function would become a method where a class has it as an attribute.
+    time.sleep = functools.update_wrapper(functools.partial(sliced), sleep)
