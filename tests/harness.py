@@ -228,7 +228,7 @@ class Kernel:
         return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
 
     def last(self, expression):
-        return self.value(f"(lambda run: {expression})(__import__('tpu_magic').last_run())")
+        return self.value(f"(lambda run: ({expression}))(__import__('tpu_magic').last_run())")
 
     def diagnosis(self):
         return Found(**self.last("vars(run.diagnosis)"))

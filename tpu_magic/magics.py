@@ -17,7 +17,7 @@ from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
 _TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
 _RUN = flags.built("%tpu_run", flags.add_run_flags, flags.add_script_arguments)
-_RUNS = flags.built("%tpu_runs", flags.add_runs_arguments)
+_RUNS = flags.built("%tpu_runs", flags.add_runs_arguments, flags.add_restore_flag)
 _RESET = flags.built("%tpu_reset", flags.add_reset_flags)
 
 
@@ -91,10 +91,10 @@ class TpuMagics(Magics):
     @line_magic
     @_documented(_RUNS)
     def tpu_runs(self, line: str) -> None:
-        """List past runs, show one in full, or export one as a bug report."""
+        """List past runs, show one in full, restore its results, or export it as a bug report."""
         with self._commands() as commands:
             parsed = _RUNS.parse_line(line)
-            commands.runs(parsed.id, parsed.export)
+            commands.runs(parsed.id, parsed.export, parsed.restore)
 
     @line_magic
     @_documented(_RESET)

@@ -51,6 +51,10 @@ class RunOptions:
     ram_limit: int | None = None
     time_limit: float | None = None
     name: str | None = None
+    # `--out +a,b`
+    also_out: list[str] = field(default_factory=list)
+    start_over: bool = False
+    resume_from: str | None = None
 
     def __post_init__(self) -> None:
         if self.on_hang is None:
@@ -106,6 +110,19 @@ def _names(text: str) -> list[str]:
     if not names or not all(name.isidentifier() and not keyword.iskeyword(name) for name in names):
         raise ValueError(f"{text!r} is not a list of variable names, such as model,history")
     return list(dict.fromkeys(names))
+
+
+class _AddNames(argparse.Action):
+    """Repeated flags add up. `--out +a` goes to `also_out`."""
+
+    def __call__(self, parser: Any, parsed: argparse.Namespace, text: Any, flag: str | None = None) -> None:
+        is_out, text = self.dest == "out", text.strip()
+        key = "also_out" if is_out and text.startswith("+") else self.dest
+        try:
+            names = [] if is_out and text == "none" else _names(text.replace("+", "") if key == "also_out" else text)
+        except ValueError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(parsed, key, list(dict.fromkeys([*(getattr(parsed, key, None) or ()), *names])))
 
 
 def _whole_number(text: str) -> int:
@@ -180,13 +197,13 @@ def add_run_flags(parser: Parser) -> None:
     add("--cores", type=_checked(_shape), metavar="N|PxT", help="on a TPU, 1 or all; on the CPU, any")
     add(
         "--out",
-        type=_checked(lambda text: [] if text == "none" else _names(text)),
-        metavar="a,b|none",
-        help="exactly these names come back",
+        action=_AddNames,
+        metavar="a,b|+a,b|none",
+        help="exactly these names come back; with +, these as well as the usual ones",
     )
     add(
         "--send",
-        type=_checked(_names),
+        action=_AddNames,
         default=[],
         metavar="a,b",
         help="also send these names (eval, globals())",
@@ -204,6 +221,8 @@ def add_run_flags(parser: Parser) -> None:
     add("--ram-limit", type=_checked(parse_size), metavar="SIZE", help="stop the run when it uses more")
     add("--time-limit", type=time, metavar="T", help="end cleanly at the last tpu.checkpoint that fits in T")
     add("--name", type=_checked(_run_name), help="keep checkpoints under this name, across runs and kernels")
+    add("--start-over", action="store_true", help="set this --name's checkpoints aside, and start at 0")
+    add("--resume-from", metavar="DIR", help="read the first checkpoint from there, and never write there")
 
 
 def add_reset_flags(parser: Parser) -> None:
@@ -222,6 +241,23 @@ def add_script_arguments(parser: Parser) -> None:
 def add_runs_arguments(parser: Parser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help="a run's id, a unique part of it, or `last`")
     parser.add_argument("--export", metavar="FILE.ipynb", help="write a bug report (default: of the last run)")
+
+
+def add_restore_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--restore",
+        nargs="?",
+        const=[],
+        type=_checked(_restored_names),
+        metavar="a,b",
+        help="put the run's results, all or these, into the notebook (default: of the last run)",
+    )
+
+
+def _restored_names(text: str) -> list[str]:
+    if re.fullmatch(r"\d[\da-f-]+", text):
+        raise ValueError(f"the id goes first, as in `%tpu_runs {text} --restore`")
+    return _names(",".join(re.split(r"[.\[]", name)[0] for name in text.split(",")))
 
 
 def built(prog: str, *parts: Callable[[Parser], None]) -> Parser:

@@ -164,6 +164,10 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "A run can end cleanly for `--time-limit` only at a checkpoint, and none came in time.",
             "call `tpu.checkpoint(position, model=model, optimizer=optimizer)` more often, on every core.",
         ),
+        "run-in-progress": (
+            "This kernel is already busy with a run, on another thread.",
+            "wait for that run, or end it with `%tpu_reset`.",
+        ),
         "name-in-use": (
             "Another kernel is writing checkpoints under this `--name`.",
             "wait for that run or stop it, or choose another `--name`.",
@@ -178,7 +182,7 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
         ),
         "checkpoint-unusable": (
             "The checkpoint does not fit the model, or cannot be read. It is kept.",
-            "go back to the model that it was saved from, or start afresh under another `--name`.",
+            "go back to the model that it was saved from, or start afresh with `--start-over` or another `--name`.",
         ),
     },
     "Hang": {
@@ -217,6 +221,14 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
         "ram-pressure": (
             "RAM is nearly used up.",
             "lower `num_workers`, and load large data in an earlier cell, so that the cores share one copy.",
+        ),
+        "results-left": (
+            "The cell made or changed something that is not in the notebook. The summary names it.",
+            "run `%tpu_runs --restore`, or name it in `--out +a,b` next time.",
+        ),
+        "resume-overrides": (
+            "`tpu.resume` replaced a setting that the cell has changed, or left nothing to train.",
+            "set the new value after `tpu.resume`, raise the number of epochs, or add `--start-over` to begin at 0.",
         ),
         "straggler": (
             "One core is much slower than the others, and they wait for it at every step.",

@@ -9,12 +9,14 @@ from typing import Any
 
 from IPython.display import display
 
-from tpu_magic.errors import BadUsage, DiagnosedError
+from tpu_magic.errors import BadUsage, DiagnosedError, RunError, SetupError
 from tpu_magic.host.chips import find_chips
 from tpu_magic.host.holders import node_held_by
 from tpu_magic.kernel.chip_watch import ChipWatch, guess_taker
+from tpu_magic.kernel.keeping import Keeper
 from tpu_magic.kernel.notebook import notebook_of
 from tpu_magic.kernel.restart import KernelRestarting, offer_restart, restart, restore_after_restart
+from tpu_magic.kernel.scope import overlooked_locals
 from tpu_magic.options import RunOptions, SetupOptions
 from tpu_magic.record.browse import show_runs
 from tpu_magic.run.plan import Request, check_sendable
@@ -25,6 +27,7 @@ from tpu_magic.setup import placeholders
 from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.flow import Setup, prove
 from tpu_magic.transfer.cell import cell_program, parse_cell
+from tpu_magic.transfer.names import analyse
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
 from tpu_magic.views.widget import is_attended, screen_for
 from tpu_magic.wire.frames import Sources
@@ -38,6 +41,7 @@ class Commands:
         self.guard = Guard()
         placeholders.finder.install()
         self._chip_watch = ChipWatch(shell, self._session)
+        self._keeper = Keeper(shell, self._session)
 
     def _checklist(self) -> Checklist:
         return NotebookChecklist() if is_attended(self._shell) else Checklist()
@@ -57,6 +61,10 @@ class Commands:
             raise
 
     def setup(self, options: SetupOptions) -> None:
+        with self._session.exclusively(SetupError):
+            self._setup(options)
+
+    def _setup(self, options: SetupOptions) -> None:
         self._note_who_took_the_chips()
         checklist = self._checklist()
         setup = Setup(self._session, options, checklist)
@@ -89,12 +97,17 @@ class Commands:
         program = cell_program(label, cell, self._shell.compile.flags)
         Sources({program.filename: (label, program.source)}).register()
         tree = parse_cell(program)
-        self._run(Request(program, tree, label, options, notebook))
+        warnings = overlooked_locals(lambda: analyse(tree).inputs, notebook.namespace)
+        self._run(Request(program, tree, label, options, notebook, warnings))
 
     def run_script(self, options: RunOptions, script: str, arguments: list[str]) -> None:
         self._run(script_request(script, arguments, options, notebook_of(self._shell)))
 
-    def runs(self, wanted: str | None, export: str | None) -> None:
+    def runs(self, wanted: str | None, export: str | None, restore: list[str] | None = None) -> None:
+        if restore is not None:
+            print(self._keeper.restore(wanted, restore))
+            if not export:
+                return
         bundle = show_runs(wanted, export)
         if hasattr(self._shell, "kernel") and "text/html" in bundle:
             display(bundle, raw=True)
@@ -103,19 +116,26 @@ class Commands:
 
     def _run(self, request: Request) -> None:
         check_sendable(request)
-        if not self._session.is_set_up:
-            self.setup(self._session.implied_setup())
-        with self._offering_restart():
-            Runner(self._session, request, lambda: screen_for(self._shell)).execute()
+        with self._session.exclusively(RunError):
+            if not self._session.is_set_up:
+                self._setup(self._session.implied_setup())
+            runner = Runner(self._session, request, lambda: screen_for(self._shell), self._keeper.offer_button)
+            self._keeper.withdraw_button()
+            with self._offering_restart():
+                runner.execute()
 
     def reset(self, restart_kernel: bool) -> None:
         if restart_kernel and hasattr(self._shell, "kernel") and not is_attended(self._shell):
             raise BadUsage("a restart would end this batch run. Use `%tpu_reset` without --kernel.")
+        with self._session.exclusively(SetupError, stopping_another=True):
+            self._reset(restart_kernel)
+
+    def _reset(self, restart_kernel: bool) -> None:
         self._session.end_launcher()
         if restart_kernel:
             raise KernelRestarting(restart(self._shell))
         if not self._session.is_set_up:
-            return self.setup(self._session.implied_setup())
+            return self._setup(self._session.implied_setup())
         checklist = self._checklist()
         with self._offering_restart(), contextlib.ExitStack() as stack:
             stack.callback(checklist.fail_pending)
@@ -129,6 +149,7 @@ class Commands:
 
     def shut_down(self) -> None:
         self._chip_watch.stop()
+        self._keeper.close()
         self.guard.disarm()
         self._session.end_launcher()
         self._session.is_set_up = False

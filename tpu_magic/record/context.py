@@ -34,7 +34,8 @@ def _versions(_installed: str) -> dict[str, str]:
 
 def describe_request(request: Request, layout: Layout, mode: str, definitions: Iterable[Any]) -> dict[str, Any]:
     flags = {f"--{name.replace('_', '-')}": value for name, value in vars(request.options).items()}
-    flags["--send"], flags["--retries"] = flags["--send"] or None, flags["--retries"] or None
+    flags["--out +"] = flags.pop("--also-out")
+    flags.update({flag: flags[flag] or None for flag in ("--send", "--retries", "--out +", "--start-over")})
     settings = {
         "platform": detect_platform(os.environ),
         "cores": str(layout),

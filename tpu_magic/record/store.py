@@ -20,6 +20,10 @@ from tpu_magic.units import GIB
 FORMAT = 1
 MOST_RUNS = 50
 MOST_BYTES = GIB
+RESULTS = "results"
+MOST_RESULTS = 20
+# Of the room that the disk would have without them, what older runs' results may take.
+_SHARE_FOR_RESULTS = 0.25
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
 
@@ -30,6 +34,8 @@ class Record:
     # A run's own statuses, or "running", "killed" (its kernel died) or "damaged".
     status: str = "damaged"
     damage: str = ""
+    # The kernel that made it.
+    owner: str = ""
     started: float = 0
     elapsed: float = 0
     attempts: int = 0
@@ -52,6 +58,10 @@ class Record:
     @property
     def steps(self) -> int:
         return max((steps for _, steps, _, _ in self.cores), default=0)
+
+    @property
+    def has_results(self) -> bool:
+        return (self.directory / RESULTS / "results.json").exists()
 
     def log_tails(self, lines: int) -> dict[str, str]:
         tails = {}
@@ -95,6 +105,7 @@ def _parsed(directory: Path, data: dict[str, Any]) -> Record:
         id=directory.name,
         directory=directory,
         status="killed" if killed else str(data["status"]),
+        owner=str(data["owner"]),
         started=float(data["started"]),
         elapsed=float(data["elapsed"]),
         attempts=int(data["attempts"]),
@@ -154,14 +165,34 @@ def newly_killed() -> list[Record]:
 def prune(newest: Path, most_runs: int = MOST_RUNS, most_bytes: int = MOST_BYTES) -> None:
     """Named checkpoints live in another folder, so this cannot reach them."""
     others = [directory for directory in _directories(newest.parent) if directory != newest]
+    spared = _prune_results([newest, *others])
     for count, directory in enumerate(others, start=2):
-        size = _size(directory)
+        size = _size(directory) - _size(directory / RESULTS)
         if count <= most_runs and size <= most_bytes:
             most_bytes -= size
-        elif read_record(directory).status != "running":
+        elif directory not in spared and read_record(directory).status != "running":
             # An unnamed run's checkpoints are what is large, and of less use than its story.
             bulk = directory / "checkpoints"
             shutil.rmtree(bulk if count <= most_runs and bulk.exists() else directory, ignore_errors=True)
+
+
+def _prune_results(directories: list[Path]) -> set[Path]:
+    """Returns the runs that are beyond pruning: the newest with results, and that of each kernel still alive."""
+    records = [read_record(directory) for directory in directories if (directory / RESULTS).is_dir()]
+    records.sort(key=lambda record: (record.directory == directories[0], record.id[:15], record.started), reverse=True)
+    sizes = {record.id: _size(record.directory / RESULTS) for record in records}
+    room = (shutil.disk_usage(directories[0]).free + sum(sizes.values())) * _SHARE_FOR_RESULTS
+    having = [record for record in records if record.has_results]
+    latest = {record.owner: record.directory for record in reversed(having) if is_alive(record.owner)}
+    spared = {*latest.values(), *(record.directory for record in having[:1])}
+    for count, record in enumerate(records, start=1):
+        if record.directory in spared or record.status == "running":
+            continue
+        if count <= MOST_RESULTS and sizes[record.id] <= room:
+            room -= sizes[record.id]
+        else:
+            shutil.rmtree(record.directory / RESULTS, ignore_errors=True)
+    return spared
 
 
 def _size(directory: Path | str) -> int:

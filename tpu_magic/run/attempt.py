@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +14,11 @@ from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.limits import Limits
 from tpu_magic.options import RunOptions
 from tpu_magic.run.alarm import Alarm, AlarmClock
+from tpu_magic.run.harvest import Harvest
 from tpu_magic.run.launcher import Launcher
 from tpu_magic.run.outcome import Status
 from tpu_magic.run.report import Reporter
+from tpu_magic.run.rescue import Rescue
 from tpu_magic.units import duration
 from tpu_magic.views.screen import Button
 from tpu_magic.watch import failures
@@ -33,6 +36,8 @@ _TICK = 0.1
 _DRAW_EVERY = 0.3
 # A longer gap between two ticks means that the machine, or the kernel, was paused. It is not counted.
 _LONGEST_TICK = 1.0
+# A log hears of a rescue only if it holds up the error for this long.
+_NOTICEABLE = 2.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Ending:
     button: Button | None = None
     # What `python script.py` would have exited with.
     exit_status: int = 1
+    # Whether the user ended it, so that the cell's `finally` blocks should run.
+    unwinds: bool = False
 
 
 class Attempt:
@@ -53,21 +60,26 @@ class Attempt:
         options: RunOptions,
         limits: Limits,
         reporter: Reporter,
+        harvest: Harvest,
     ) -> None:
+        self._harvest = harvest
         self._launcher, self._job, self._channels = launcher, job, channels
         self._options, self._limits, self._reporter = options, limits, reporter
         self.sampler = Sampler(job, channels, reporter.log)
         self._kills = self.sampler.gauge.kills()
         self._alarms = AlarmClock(limits.unanswered)
         self._now, self._ticked_at, self._drawn_at = 0.0, job.clock(), 0.0
-        self._following = self._time_up = self._dug = False
+        self._following = self._dug = False
         self.snapshot: Snapshot = self.sampler.snapshot()
 
-    def watch(self, interrupted: Callable[[], bool]) -> Ending:
+    def watch(self, interrupted: Callable[[], int], wants_rescue: Callable[[Ending], bool] | None = None) -> Ending:
         self._launcher.start(self._job, self._channels)
         try:
-            while not (ending := self._tick(interrupted())):
+            while not (ending := self._tick(bool(interrupted()))):
                 pass
+            if wants_rescue and wants_rescue(ending):
+                with self._reporter.tolerating("rescuing the weights"):
+                    self._rescue(ending, interrupted)
         finally:
             if survivors := self._launcher.end_job():
                 message = f"Processes {survivors} did not die when killed, and may still have the chips."
@@ -78,6 +90,29 @@ class Attempt:
             self.snapshot = self.sampler.snapshot()
             self._check_pace()
         return ending
+
+    @property
+    def steps(self) -> int:
+        return max(slot[b.STEPS] for slot in self.sampler.board.slots)
+
+    def _rescue(self, ending: Ending, interrupted: Callable[[], int]) -> None:
+        reporter, began = self._reporter, time.monotonic()
+        by_interrupt = ending.unwinds and ending.button is None
+        activity = f"Taking what was trained from the cores. {'Another ' * by_interrupt}Interrupt skips this."
+        unsaid = [activity]
+
+        def tick() -> bool:
+            if unsaid and (reporter.is_attended or time.monotonic() - began > _NOTICEABLE):
+                reporter.draw_ending(ending.diagnosis, unsaid.pop())
+            self._launcher.wait(_TICK / 5)
+            self._poll(rescuing=True)
+            reporter.print(self.sampler.take_lines())
+            return interrupted() <= by_interrupt and not self._launcher.lost
+
+        if interrupted() <= by_interrupt:
+            rescue = Rescue(self.sampler.board.slots, self._limits, tick, lambda: self._harvest.has_all)
+            if not rescue.run(unwinding=ending.unwinds):
+                reporter.notify("A core was inside a call that cannot be interrupted, so its `finally` did not run.")
 
     def _tick(self, interrupted: bool) -> Ending | None:
         if interrupted:
@@ -105,22 +140,27 @@ class Attempt:
             return ending
         return None
 
-    def _poll(self, *, final: bool = False) -> Ending | None:
+    def _poll(self, *, final: bool = False, rescuing: bool = False) -> Ending | None:
         failure = None
         for event in self.sampler.read_events():
             if event["kind"] in ("error", "exit"):
                 failure = failure or event  # the earliest is the cause; the rest are its effects
-            elif event["kind"] == "time-up":
-                self._time_up = True
+                self._note_failed_unwinding(event)
             else:
+                self._harvest.absorb(event)
                 with self._reporter.tolerating("watching"):
                     if not self.sampler.absorb(event):
                         self._reporter.event(event)
         with self._reporter.tolerating("watching"):
             self.sampler.poll(self._now, final=final)
-        if failure is None or final:
+        if failure is None or final or rescuing:
             return None
         return self._raised(failure) if failure["kind"] == "error" else self._died(failure["pid"], failure["code"])
+
+    def _note_failed_unwinding(self, event: dict[str, Any]) -> None:
+        if event["kind"] == "error" and self.sampler.board.slots[event["slot"]][b.UNWINDING]:
+            if not event["headline"].startswith(("KeyboardInterrupt", "SystemExit")):
+                self._reporter.notify(f"While it was being stopped, the cell raised {event['headline']}")
 
     def _raised(self, event: dict[str, Any]) -> Ending:
         slot, rank = self.sampler.board.slots[event["slot"]], self.sampler.rank(event["slot"])
@@ -166,13 +206,17 @@ class Attempt:
         return None
 
     def _finished(self) -> Ending:
-        return Ending("stopped" if self._time_up else "succeeded", exit_status=0)
+        return Ending("stopped" if self._out_of_time == b.ENDED_FOR_TIME else "succeeded", exit_status=0)
+
+    @property
+    def _out_of_time(self) -> int:
+        return max(slot[b.OUT_OF_TIME] for slot in self.sampler.board.slots)
 
     def _stopped(self, by: str, button: Button | None = None) -> Ending:
         message = f"The run was stopped by {by} after {duration(self._now)}."
         stopped = finding("stopped", message, details=grouped_stacks(self.snapshot.active))
         alarm = self._alarms.ringing(self._now)
-        return Ending("stopped", alarm.diagnosis if alarm else stopped, button, exit_status=130)
+        return Ending("stopped", alarm.diagnosis if alarm else stopped, button, exit_status=130, unwinds=True)
 
     def _check_buttons(self) -> Ending | None:
         button, alarm = self._reporter.pressed(), self._alarms.ringing(self._now)
@@ -201,13 +245,18 @@ class Attempt:
 
     def _check_time(self) -> Ending | None:
         deadline, limit = self._job.deadline, self._options.time_limit
-        if deadline is None or limit is None or self._time_up or self.snapshot.body.finished:
+        if deadline is None or limit is None or self._out_of_time == b.ENDED_FOR_TIME or self.snapshot.body.finished:
             return None
         left = deadline - self._job.clock()
         if left <= 0 and not all(core.finished for core in self.snapshot.active):
+            if self._out_of_time:
+                self._reporter.notify(
+                    "Time ran out in the code that follows the last checkpoint, so that was cut short."
+                )
+                return Ending("stopped", exit_status=0)
             message = f"The run reached its --time-limit of {duration(limit)} between checkpoints, and was stopped."
             return Ending("stopped", finding("time-limit", message))
-        if left < limit * 0.6 and self._reporter.checkpoint is None:
+        if left < limit * 0.6 and self._harvest.checkpoint is None:
             self._reporter.warn(finding("time-limit", f"There is no checkpoint yet, and {duration(left)} is left."))
         return None
 

@@ -1,4 +1,4 @@
-"""Interrupt as a flag, so that a second one cannot land in the middle of the clean-up for the first."""
+"""Interrupt as a count, so that a second one cannot land in the middle of the clean-up for the first."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def interrupts_deferred() -> Iterator[Callable[[], bool]]:
-    """Yields a test for 'was there one?', and delivers it on the way out."""
+def interrupts_deferred() -> Iterator[Callable[[], int]]:
+    """Yields a count of them so far, and delivers one on the way out."""
     seen: list[bool] = []
     if threading.current_thread() is not threading.main_thread():
-        yield lambda: False
+        yield lambda: 0
         return
     previous = signal.signal(signal.SIGINT, lambda *_: seen.append(True))
     try:
-        yield lambda: bool(seen)
+        yield lambda: len(seen)
     finally:
         signal.signal(signal.SIGINT, previous)
         if seen:

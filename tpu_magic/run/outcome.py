@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 
-Status = Literal["succeeded", "failed", "hung", "stopped"]
+Status = Literal["running", "succeeded", "failed", "hung", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,8 @@ class Run:
     warnings: list[Diagnosis] = field(default_factory=list)
     cores: list[CoreSummary] = field(default_factory=list)
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
+    name: str | None = None
+    results: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"results": {}, **state})  # one that an earlier release has saved has none

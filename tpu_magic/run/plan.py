@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import linecache
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.errors import BadUsage
 from tpu_magic.host.memory import MemoryGauge
 from tpu_magic.options import RunOptions
 from tpu_magic.run.preload import worth_preloading
-from tpu_magic.transfer.ambient import capture_ambient
+from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
 from tpu_magic.transfer.inputs import Shipment, pack_inputs
 from tpu_magic.transfer.names import analyse
 from tpu_magic.transfer.usage import Usage
@@ -46,6 +49,7 @@ class Request:
     label: str
     options: RunOptions
     notebook: Notebook
+    warnings: list[Diagnosis] = field(default_factory=list)
 
 
 @dataclass
@@ -60,6 +64,17 @@ def check_sendable(request: Request) -> None:
     for name in request.options.send:
         if name not in request.notebook.namespace:
             raise BadUsage(f"--send names `{name}`, which the notebook does not have. Run the cell that sets it.")
+
+
+def doubtful_outputs(request: Request) -> list[str]:
+    """Notices about names in --out that the code never mentions. It runs anyway: `globals()` may set them."""
+    words = set(re.findall(r"\w+", request.program.source))
+    unknown = {*(request.options.out or ()), *request.options.also_out} - words - request.notebook.namespace.keys()
+    close = {name: difflib.get_close_matches(name, words, 1) for name in sorted(unknown)}
+    return [
+        f"--out names `{name}`, which the code does not set." + "".join(f" Did you mean `{word}`?" for word in guess)
+        for name, guess in close.items()
+    ]
 
 
 def pack(request: Request, fd: int, layout: Layout) -> Packing:
@@ -87,10 +102,12 @@ def pack(request: Request, fd: int, layout: Layout) -> Packing:
     return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send))
 
 
-def make_job(request: Request, packing: Packing, layout: Layout, result_limit: int) -> Job:
+def make_job(request: Request, packing: Packing, layout: Layout, results: str) -> Job:
     options, is_cell = request.options, request.program.argv is None
     # Code that sets variables may mean them for the imports that follow.
     sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
+    only_in_a_rescue = not (is_cell or options.out or options.also_out)
+    names = options.out if is_cell or only_in_a_rescue else options.out or []
     return Job(
         program=request.program,
         mode=packing.usage.mode(os.environ) if options.mode == "auto" else cast(Mode, options.mode),
@@ -99,10 +116,11 @@ def make_job(request: Request, packing: Packing, layout: Layout, result_limit: i
         directory=os.getcwd(),
         path=_import_path(request.program),
         sources=packing.sources,
-        results=ResultRules(options.out if is_cell else options.out or [], packing.inputs, result_limit),
+        results=ResultRules(names, options.also_out, packing.inputs, results, only_in_a_rescue),
         preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
         ambient=capture_ambient() if is_cell else b"",
         seed=options.seed,
+        notebook_seed=notebook_seed() if is_cell else None,
     )
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
@@ -30,8 +31,6 @@ class Reporter:
         self._screen = screen
         self.recorder: Recorder | None = None
         self.notices: list[str] = []
-        # The position of the newest one that this run has written.
-        self.checkpoint: str | None = None
         self._displayed: Counter[tuple[int | None, str]] = Counter()
         self._displays = 0
 
@@ -58,8 +57,9 @@ class Reporter:
             self.notices.append(text)
             self.mark(text)
 
-    def warn(self, warning: Diagnosis) -> None:
-        if all(known.code != warning.code for known in self.run.warnings):
+    def warn(self, warning: Diagnosis, *, beside_others: bool = False) -> None:
+        """One of each code, unless `beside_others`."""
+        if beside_others or all(known.code != warning.code for known in self.run.warnings):
             self.run.warnings.append(warning)
             self.mark(f"Warning: {warning.code}")
 
@@ -72,8 +72,7 @@ class Reporter:
             case "display":
                 self._display(event["slot"], event["bundle"])
             case "checkpoint":
-                self.checkpoint = event["position"]
-                self.mark(f"Checkpoint at position {self.checkpoint}")
+                self.mark(f"Checkpoint at position {event['position']}")
 
     def _display(self, slot: int, bundle: dict[str, str]) -> None:
         """Like lines, what several cores display alike is shown once."""
@@ -103,6 +102,10 @@ class Reporter:
         if snapshot:
             self._record(lambda recorder: recorder.sample(snapshot, alarm.diagnosis if alarm else None))
 
+    def draw_ending(self, diagnosis: Diagnosis | None, activity: str) -> None:
+        with self.tolerating("drawing"):
+            self._screen.draw(Scene(self._heading, self.run, None, tuple(self.notices), None, activity, (), diagnosis))
+
     def _record(self, write: Callable[[Recorder], None]) -> None:
         if self.recorder:
             with self.tolerating("recording"):
@@ -118,8 +121,12 @@ class Reporter:
         return None
 
     def finish(self, snapshot: Snapshot | None, facts: list[str]) -> None:
+        heading, layout = self._heading, self._heading.layout
+        if snapshot and len(snapshot.cores) == 1 < layout.cores and snapshot.cores[0].pid != snapshot.body.pid:
+            heading = replace(heading, layout=replace(layout, processes=1, threads=1))
+            facts = [*facts, f"The cell's spawn used 1 core, and left {layout.cores - 1} idle."]
         self._record(lambda recorder: recorder.finish(snapshot, facts))
-        scene = Scene(self._heading, self.run, snapshot, tuple(self.notices), facts=tuple(facts))
+        scene = Scene(heading, self.run, snapshot, tuple(self.notices), facts=tuple(facts))
         try:
             self._screen.finish(scene)
         except Exception as error:

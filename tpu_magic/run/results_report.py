@@ -19,7 +19,14 @@ _REASONS = {
     "deleted": "deleted by the cell",
 }
 # Merely using one of these changes it, so that is worth a line but no warning.
-_CHANGED_BY_USE = ("transformers.", "tokenizers.", "torch.utils.data.", "numpy.random.", "random.", "torch._C.Generator")
+_CHANGED_BY_USE = (
+    "transformers.",
+    "tokenizers.",
+    "torch.utils.data.",
+    "numpy.random.",
+    "random.",
+    "torch._C.Generator",
+)
 _MOST_NAMED, _MOST_IN_A_COMMAND = 1000, 30
 # How many of the notebook's objects are searched for other holders of an input that changed.
 _SEARCHED = 2_000
@@ -95,6 +102,15 @@ def success_report(
     return facts, None
 
 
+def disk_warning(run_id: str, results: Results) -> Diagnosis | None:
+    if not (trouble := results.manifest.disk_trouble):
+        return None
+    message = f"The disk of {results.folder} did not take all results: {trouble}. "
+    message += "What it did not take is held in RAM, only until the next run or a restart."
+    fix = f"take them now with {restore_command(run_id)}. Then free some disk space, or set `TPU_MAGIC_HOME`."
+    return finding("results-left", message, fix=fix)
+
+
 def rescue_facts(run_id: str, results: Results) -> list[str]:
     manifest, names = results.manifest, listed([name for name in results if name.isprintable()])
     if not names:
@@ -103,7 +119,9 @@ def rescue_facts(run_id: str, results: Results) -> list[str]:
         source = f"The last checkpoint, from step {manifest.step:,}, has"
     else:
         giver = "the cell" if manifest.core is None else f"core {manifest.core}"
-        source = f"Rescued from {giver}, {'during the step after' if manifest.is_mid_step else 'at'} step {manifest.step:,}:"
+        source = (
+            f"Rescued from {giver}, {'during the step after' if manifest.is_mid_step else 'at'} step {manifest.step:,}:"
+        )
     rest = "" if manifest.is_complete else " There was no time for the rest."
     facts = [f"{source} {names}.{rest} Your variables are unchanged; to take these: {restore_command(run_id)}."]
     return facts + lost_facts(results, Applied()) if manifest.lost_matters else facts

@@ -17,7 +17,7 @@ class RetryPolicy:
         self.gave_up = False
 
     def wants_another(self, status: str, code: str, steps: int, checkpoint: str | None, attended: bool) -> bool:
-        """`checkpoint` is the position of the newest, and `steps` those of the attempt that has just ended."""
+        """`checkpoint` names the newest, and `steps` are those that the attempt made after it."""
         if status == "hung":
             # With nobody to ask, --retries means what it does without --on-hang.
             wanted = self._options.on_hang == "retry" or (self._options.on_hang == "ask" and not attended)
@@ -26,7 +26,7 @@ class RetryPolicy:
         if not wanted or not self._left:
             return False
         advanced = checkpoint != self._checkpoint or steps > self._most_steps
-        self._checkpoint, self._most_steps = checkpoint, max(steps, self._most_steps)
+        self._checkpoint, self._most_steps = checkpoint, steps if advanced else self._most_steps
         self._fruitless = 1 if advanced else self._fruitless + 1
         self.gave_up = self._fruitless >= self._most_fruitless
         self._left -= 1

@@ -16,6 +16,7 @@ from tpu_magic.errors import SetupError
 from tpu_magic.limits import Limits
 from tpu_magic.options import RunOptions
 from tpu_magic.run.attempt import Attempt
+from tpu_magic.run.harvest import Harvest
 from tpu_magic.run.launcher import Launcher
 from tpu_magic.run.outcome import Run
 from tpu_magic.run.report import Reporter
@@ -92,7 +93,7 @@ def prove(
     layout: Layout,
     limits: Limits,
     clock: Callable[[], float],
-    interrupted: Callable[[], bool],
+    interrupted: Callable[[], int],
     on_passed: Callable[[str, float], None],
 ) -> None:
     """Each stage has `limits.startup`. Raises SetupError; after an interrupt it just returns."""
@@ -105,7 +106,7 @@ def prove(
         contextlib.closing(Channels.create(layout.cores, inputs.fileno())) as channels,
     ):
         reporter = _ProbeReporter(layout, launcher, stages)
-        attempt = Attempt(launcher, job, channels, options, replace(limits, busy=limits.startup), reporter)
+        attempt = Attempt(launcher, job, channels, options, replace(limits, busy=limits.startup), reporter, Harvest(""))
         with contextlib.closing(attempt.sampler):
             ending = attempt.watch(interrupted)
     if (cause := ending.diagnosis) and not interrupted():

@@ -88,7 +88,11 @@ class _Surveyor(Pickler):
         if isinstance(value, FunctionType | type):
             if number is not None and value is not supplied:
                 return supplied, (number,)
-        elif number is not None and id(value) not in self._own and (isinstance(value, self._trained) or is_wrapper(value)):
+        elif (
+            number is not None
+            and id(value) not in self._own
+            and (isinstance(value, self._trained) or is_wrapper(value))
+        ):
             self.skipped.add(id(value))
             return supplied, (number,)
         elif number is not None and self._bulk is not None and _is_bulk(value):

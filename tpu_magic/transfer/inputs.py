@@ -188,4 +188,6 @@ def load_inputs(fd: int, namespace: dict[str, Any]) -> Shipment:
     for name, definition in named.items():
         namespace.setdefault(name, definition)
     values = {name: v for name, v in namespace.items() if name not in before or before[name] is not v}
-    return Shipment(values, definitions, lambda: with_definitions(nodes_read(unpickler), definitions), parcel.is_written)
+    return Shipment(
+        values, definitions, lambda: with_definitions(nodes_read(unpickler), definitions), parcel.is_written
+    )

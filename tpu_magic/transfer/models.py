@@ -83,7 +83,7 @@ def reachable(values: Mapping[str, Any], most: float = float("inf")) -> Iterator
 
     It does not look into models, optimizers, schedulers or code, nor at more than `most` objects.
     """
-    pending, seen = deque(values.items()), set()
+    pending, seen = deque(values.items()), set[int]()
     closed = (*trained_kinds(), ModuleType, FunctionType)
     while pending and len(seen) < most:
         path, value = pending.popleft()

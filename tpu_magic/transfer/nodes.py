@@ -17,7 +17,11 @@ _NO_NODES = (
     *(type, FunctionType, BuiltinFunctionType, MethodType, CodeType, ModuleType),
 )
 _CONSTANT_MODULES = ("datetime", "decimal", "fractions", "logging", "re", "typing", "uuid", "zoneinfo", "numpy.dtypes")
-_CONSTANT_BASES = {("numpy", "generic"), ("numpy", "dtype"), *(("torch", name) for name in ("device", "dtype", "layout"))}
+_CONSTANT_BASES = {
+    ("numpy", "generic"),
+    ("numpy", "dtype"),
+    *(("torch", name) for name in ("device", "dtype", "layout")),
+}
 Table = dict[int, Any]
 
 

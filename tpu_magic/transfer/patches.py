@@ -42,7 +42,8 @@ def container_recipe(value: Any) -> Recipe | None:
 
 def object_recipe(reduced: tuple[Any, ...]) -> Recipe:
     """From what `__reduce__` gives. An object that is all in its constructor's arguments cannot be changed later."""
-    make, arguments, state, items, pairs, *setter = (*reduced, None, None, None)[: max(5, len(reduced))]
+    make, arguments, *rest = reduced
+    state, items, pairs, *setter = (*rest, None, None, None)
     is_blank = getattr(make, "__name__", "") in ("__newobj__", "__newobj_ex__") or make is copyreg._reconstructor  # type: ignore[attr-defined]
     if any(setter):
         raise TypeError("it has a state setter of its own")

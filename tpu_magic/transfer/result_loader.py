@@ -100,7 +100,12 @@ class Loader:
     """`originals` has the notebook's objects by their number, and by (entry, number) those that came back earlier."""
 
     def __init__(
-        self, manifest: Manifest, sources: Mapping[str, Source], originals: Any, namespace: Mapping[str, Any], policy: Policy
+        self,
+        manifest: Manifest,
+        sources: Mapping[str, Source],
+        originals: Any,
+        namespace: Mapping[str, Any],
+        policy: Policy,
     ) -> None:
         self._manifest, self._sources, self._originals = manifest, sources, originals
         self._namespace, self._policy = namespace, policy
@@ -150,7 +155,7 @@ class Loader:
         if kind and fresh is None:
             patches.fill(kind, target, *state)
         elif kind:
-            self._patches.append((kind, target, fresh, *state))
+            self._patches.append((kind, target, fresh, state[0]))
 
     def unchanged(self, number: int, names: list[str]) -> Any:
         if (original := self._originals.get(number)) is not None:

@@ -66,7 +66,9 @@ class _Call:
     """Loads as `function(*arguments)`, followed by `load.set_state` if there is a state."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any, state: Any = None) -> None:
-        self._reduced = (function, arguments) if state is None else (function, arguments, state, None, None, load.set_state)
+        self._reduced = (
+            (function, arguments) if state is None else (function, arguments, state, None, None, load.set_state)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced

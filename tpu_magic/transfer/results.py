@@ -8,21 +8,17 @@ import datetime
 import decimal
 import enum
 import fractions
-import functools
 import pathlib
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from tpu_magic.transfer.inputs import Shipment
-from tpu_magic.transfer.models import ModelState, is_model, parts_of, structure, unwrapped
-from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
-from tpu_magic.transfer.pickling import Pickler, Unpickler, supplied
-from tpu_magic.units import size
-from tpu_magic.wire.job import ResultRules
+from tpu_magic.transfer.models import is_model, unwrapped
+from tpu_magic.transfer.parcel import Packed
+from tpu_magic.transfer.pickling import Pickler, supplied
 
 _ATOMS = (
     *(type(None), int, float, complex, str, bytes, bytearray, range, enum.Enum, pathlib.PurePath),

@@ -67,6 +67,10 @@ class Manifest:
     checkpoint: str = ""
     format: int = FORMAT
 
+    @property
+    def has_model(self) -> bool:
+        return any(entry.has_model or entry.role in ("trained", "model") for entry in self.entries)
+
     def as_json(self) -> dict[str, Any]:
         return {**vars(self), "entries": [vars(entry) for entry in self.entries]}
 

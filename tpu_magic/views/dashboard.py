@@ -27,7 +27,7 @@ _MOST_CHARTS = 9
 
 
 def live(scene: Scene, can_click: bool) -> str:
-    state = ("Hung", h.RED) if scene.alarm else ("Running", h.BLUE)
+    state = ("Hung", h.RED) if scene.alarm else ("Ending", h.AMBER) if scene.ending else ("Running", h.BLUE)
     parts = [_header(scene, *state), h.prose(scene.activity)]
     if snapshot := scene.snapshot:
         parts += [_cores(scene, snapshot, over=False), _ram(snapshot), *map(_bar, snapshot.bars)]
@@ -35,6 +35,8 @@ def live(scene: Scene, can_click: bool) -> str:
     parts += _remarks(scene)
     if scene.alarm:
         parts.append(_alarm(scene.alarm, can_click))
+    if scene.ending and scene.ending.code != "stopped":
+        parts.append(h.diagnosis_box(scene.ending, h.RED))
     return h.panel(*(f"<div>{part}</div>" for part in parts if part))
 
 
@@ -43,7 +45,7 @@ def summary(scene: Scene) -> str:
     parts = [_header(scene, run.status.capitalize(), STATUS_COLOURS[run.status])]
     if snapshot:
         parts += [_cores(scene, snapshot, over=True), charts(snapshot.metrics)]
-    parts.append("<div>" + "".join(f"<div>{h.plain(fact)}</div>" for fact in scene.facts) + "</div>")
+    parts.append("<div>" + "".join(f"<div>{h.prose(fact)}</div>" for fact in scene.facts) + "</div>")
     parts += _remarks(scene)
     if run.diagnosis and run.status != "stopped":
         parts.append(h.diagnosis_box(run.diagnosis, h.RED))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.run.alarm import Alarm
 from tpu_magic.run.outcome import Run
 from tpu_magic.watch.snapshot import Snapshot
@@ -28,3 +29,5 @@ class Scene:
     activity: str = ""
     # Only when the run is over: the lines of its summary.
     facts: tuple[str, ...] = ()
+    # Why the run is ending, while its weights are rescued.
+    ending: Diagnosis | None = None

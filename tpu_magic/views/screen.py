@@ -62,7 +62,8 @@ class PlainScreen(Screen):
         self.print(self._own_stream, message + "\n")
 
     def _say_news(self, scene: Scene) -> None:
-        for message in (text.opening(scene), scene.activity, *text.remarks(scene)):
+        ending = scene.ending.message.partition("\n")[0] if scene.ending else ""
+        for message in (text.opening(scene), ending, scene.activity, *text.remarks(scene)):
             if message and message not in self._said:
                 self._said.add(message)
                 self._say(message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tpu_magic.transfer.results import Report
 from tpu_magic.units import counted, duration, size
 from tpu_magic.views.scene import Heading, Scene
 from tpu_magic.watch.snapshot import Core, Progress, Snapshot, named
@@ -85,20 +84,12 @@ def remarks(scene: Scene) -> list[str]:
     ]
 
 
-def listed(items: list[str]) -> str:
-    more = len(items) - _MOST_NAMES
-    return ", ".join(items[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+def listed(items: list[str], most: int = _MOST_NAMES) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-def with_reasons(reasons: dict[str, str]) -> str:
-    return listed([f"{name} ({why})" for name, why in reasons.items()])
-
-
-def result_facts(report: Report) -> list[str]:
-    facts = [f"Came back: {listed(report.returned) or 'nothing'}."]
-    if report.left:
-        facts.append(f"Did not come back: {with_reasons(report.left)}.")
-    return facts
+def with_reasons(reasons: dict[str, str], most: int = _MOST_NAMES) -> str:
+    return listed([f"{name} ({why})" for name, why in reasons.items()], most)
 
 
 def time_facts(snapshot: Snapshot | None, cached: bool) -> list[str]:

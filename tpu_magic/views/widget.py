@@ -35,6 +35,11 @@ def screen_for(shell: Any) -> Screen:
     return BatchScreen()
 
 
+def widget_bundle(widget: Any, plain: str) -> dict[str, Any]:
+    """To display it raw: ipywidgets 7 cannot update the display of a widget."""
+    return {"text/plain": plain, _WIDGET_VIEW: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
+
+
 def close_widget(widget: Any) -> None:
     """Its layout and style are widgets too, and would stay registered for the life of the kernel."""
     for part in (widget, widget.layout, getattr(widget, "style", None)):
@@ -68,9 +73,7 @@ class WidgetScreen(BatchScreen):
         self._buttons: dict[Button, Any] = {}
         self._html, self._bar = ipywidgets.HTML(), ipywidgets.HBox()
         self._root = ipywidgets.VBox([self._html, self._bar])
-        view = {"model_id": self._root.model_id, "version_major": 2, "version_minor": 0}
-        # As a raw bundle: ipywidgets 7 cannot update the display of a widget.
-        bundle = {"text/plain": "Running; the live dashboard needs ipywidgets.", _WIDGET_VIEW: view}
+        bundle = widget_bundle(self._root, "Running; the live dashboard needs ipywidgets.")
         self._handle = display(bundle, raw=True, display_id=True)
 
     def draw(self, scene: Scene) -> None:

@@ -46,18 +46,23 @@ class Series:
 class Curves:
     """One curve for each name: that of the lowest rank, and what was logged in place of what we saw."""
 
-    _MOST = 64
+    MOST = 2_000
+    # Later ones keep fewer points, so that all fit in some 100 MB.
+    _IN_FULL, _FEWER_POINTS = 64, 200
 
     def __init__(self) -> None:
+        self.is_overfull = False
         self._curves: dict[str, tuple[tuple[bool, int], Series]] = {}
 
     def add(self, rank: int, name: str, step: int, value: float, logged: bool) -> None:
         source = (not logged, rank)
         known = self._curves.get(name)
-        if known is None and len(self._curves) >= self._MOST:
+        if known is None and len(self._curves) >= self.MOST:
+            self.is_overfull = True
             return
         if known is None or source < known[0]:
-            known = self._curves[name] = (source, Series())
+            is_early = name in list(self._curves)[: self._IN_FULL] or len(self._curves) < self._IN_FULL
+            known = self._curves[name] = (source, Series() if is_early else Series(self._FEWER_POINTS))
         if source == known[0]:
             known[1].add(step, value)
 

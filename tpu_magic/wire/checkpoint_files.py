@@ -39,7 +39,9 @@ def _numbered(folder: Path) -> list[tuple[int, Path]]:
 
 
 def newest_first(folder: Path, *, finite: bool = True) -> list[Path]:
-    return [path for _, path in reversed(_numbered(folder)) if path.suffixes == ([".pt"] if finite else [".nan", ".pt"])]
+    return [
+        path for _, path in reversed(_numbered(folder)) if path.suffixes == ([".pt"] if finite else [".nan", ".pt"])
+    ]
 
 
 def all_checkpoints(folder: Path) -> list[Path]:

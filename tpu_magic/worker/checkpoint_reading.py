@@ -47,7 +47,9 @@ def read_checkpoint(path: Path, rank: int, world_size: int | None) -> dict[str, 
     saved = _open(path)
     count = len(saved["cores"])
     if saved["sharded"] and count > 1 and count != world_size:
-        raise state.Misfit(f"`{saved['sharded'][0]}` is sharded over {count} cores, so only a run on {count} can load it")
+        raise state.Misfit(
+            f"`{saved['sharded'][0]}` is sharded over {count} cores, so only a run on {count} can load it"
+        )
     shards = checkpoint_shards.load(path, rank, saved["cores"][rank]) if saved["sharded"] else {}
     states = state.revived({**saved["states"], **shards})
     return {**saved, "states": states, "position": state.revived(saved["position"])}

@@ -63,7 +63,9 @@ class Checkpoints:
                 "format": FORMAT,
                 "position": position,
                 "steps": series.steps,
-                "states": {name: state.state_of(name, value) for name, value in stateful.items() if name not in sharded},
+                "states": {
+                    name: state.state_of(name, value) for name, value in stateful.items() if name not in sharded
+                },
                 "sharded": list(sharded),
                 "kinds": {name: state.kind_of(value) for name, value in stateful.items()},
                 "settings": series.settings,
@@ -74,7 +76,7 @@ class Checkpoints:
         if seat.swap("tpu.checkpoint", seat.rank == 0 and self._is_the_last_that_fits())[0]:
             if seat.slot[b.OUT_OF_TIME]:
                 raise TimeUp
-            seat.slot[b.OUT_OF_TIME] = 1
+            seat.slot[b.OUT_OF_TIME] = b.NO_MORE_FITS
             stop_before_the_next_round()
 
     def _save_shards(self, path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
@@ -108,12 +110,13 @@ class Checkpoints:
     def _announce(self, path: Path, contents: dict[str, Any], stateful: dict[str, Any]) -> None:
         seat, series = self._seat, self._series
         # Only as many cores as wrote them can put such shards together.
-        can_stand_alone = not contents["sharded"] or seat.world_size == 1 and runtime.is_spmd()
+        can_stand_alone = not contents["sharded"] or seat.world_size == 1
         if series.is_news(stateful):
             seat.state(Delivery).deliver_hollow(stateful if can_stand_alone else {}, series.number)
         position = repr(contents["position"])[:100]
         progress = repr((series.number, position, contents["steps"], contents["cores"][0]["loaders"]))
-        seat.emit("checkpoint", path=str(path), position=position, steps=contents["steps"], progress=progress)
+        steps = {"steps": contents["steps"], "own_steps": seat.slot[b.STEPS]}
+        seat.emit("checkpoint", path=str(path), position=position, progress=progress, **steps)
 
     def _is_the_last_that_fits(self) -> bool:
         now, deadline = self._seat.job.clock(), self._seat.job.deadline
@@ -184,7 +187,9 @@ class Checkpoints:
     def _restore_core(self, cores: list[dict[str, Any]]) -> None:
         seat = self._seat
         if len(cores) != seat.world_size:
-            return seat.notify("The checkpoint is from another number of cores, so random state and data order start anew.")
+            return seat.notify(
+                "The checkpoint is from another number of cores, so random state and data order start anew."
+            )
         restore_random_states(cores[seat.rank]["random"])
         runtime.set_device_seed(cores[seat.rank]["xla_seed"])
         seat.state(Positions).resume(cores[seat.rank]["loaders"])

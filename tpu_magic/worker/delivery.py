@@ -106,7 +106,9 @@ class Delivery:
         if self.selection is None:
             return
         objects = {keyword: unwrapped(value) for keyword, value in stateful.items()}
-        hollow = {id(p) for model in filter(is_model, objects.values()) for p in model.state_dict(keep_vars=True).values()}
+        hollow = {
+            id(p) for model in filter(is_model, objects.values()) for p in model.state_dict(keep_vars=True).values()
+        }
         hollow &= {id(p) for model in filter(is_model, objects.values()) for p in model.parameters()}
         for optimizer in filter(is_optimizer, objects.values()):
             if all(id(p) in hollow for group in optimizer.param_groups for p in group["params"]):

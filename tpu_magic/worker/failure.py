@@ -20,6 +20,10 @@ _LONGEST_TRACEBACK = 50_000
 class TimeUp(BaseException):
     """Ends the cell cleanly at a checkpoint. `except Exception` in the cell must not catch it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        current().slot[b.OUT_OF_TIME] = b.ENDED_FOR_TIME
+
 
 @contextlib.contextmanager
 def reporting_failure(seat: Seat, *passing: type[BaseException]) -> Iterator[None]:

@@ -25,7 +25,9 @@ _HELPERS = ("resource_tracker", "torch_shm_manager", "forkserver", "compile_work
 def _written(thread: threading.Thread) -> int:
     """To files, that is, and not to the screen. A thread may well print for ever."""
     try:
-        rows = dict(line.split(": ") for line in Path(f"/proc/self/task/{thread.native_id}/io").read_text().splitlines())
+        rows = dict(
+            line.split(": ") for line in Path(f"/proc/self/task/{thread.native_id}/io").read_text().splitlines()
+        )
     except OSError:
         return 0
     return int(rows["wchar"]) - bytes_printed_by(thread)
@@ -70,7 +72,9 @@ def wait_for_programs(body: Seat) -> None:
         now = time.monotonic()
         seen, worked_at = programs, worked_at if programs == seen else now
         if now - worked_at > limits.exit or now - start > limits.writing:
-            commands = ", ".join(f"`{command[:80]}`" for command in list(dict.fromkeys(c for c, _ in programs.values()))[:4])
+            commands = ", ".join(
+                f"`{command[:80]}`" for command in list(dict.fromkeys(c for c, _ in programs.values()))[:4]
+            )
             message = f"The cell left {commands} running, which was ended {duration(now - start)} after it."
             fix = "wait for it in the cell, for example with `process.wait()`, or start it from an ordinary cell."
             return body.warn(finding("exit-stall", f"{message} What it was writing may be cut short.", fix=fix))

@@ -51,7 +51,11 @@ class Untrained:
         models = {id(model): model for model, _, _ in self._tensors.values()}
         now = {key: _tensors(model) for key, model in models.items()}
         found = ((key, now[key[0]].get(key[1]), first, left) for key, (_, first, left) in self._tensors.items())
-        return [(key, tensor, first) for key, tensor, first, left in found if tensor is not None and _revision(tensor) == left]
+        return [
+            (key, tensor, first)
+            for key, tensor, first, left in found
+            if tensor is not None and _revision(tensor) == left
+        ]
 
     def apply(self, values: list[Any], train: Callable[[], None]) -> None:
         models, earlier = list(filter(is_model, values)), {key: first for key, _, first in self._untouched()}

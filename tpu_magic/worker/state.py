@@ -118,8 +118,12 @@ def check_fit(name: str, value: Any, saved: Any, saved_kind: str | None) -> None
         groups = saved.get("param_groups", []) if isinstance(saved, dict) else []
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in value.param_groups]:
             raise Misfit(f"`{name}` has other parameter groups than the saved one")
-        if is_other_kind or not all(_TELLTALE & own.keys() <= g.keys() for own, g in zip(value.param_groups, groups, strict=True)):
-            raise Misfit(f"`{name}` is a {kind_of(value)}, and {f'a {saved_kind}' if saved_kind else 'another kind'} was saved")
+        if is_other_kind or not all(
+            _TELLTALE & own.keys() <= g.keys() for own, g in zip(value.param_groups, groups, strict=True)
+        ):
+            raise Misfit(
+                f"`{name}` is a {kind_of(value)}, and {f'a {saved_kind}' if saved_kind else 'another kind'} was saved"
+            )
     elif not isinstance(saved, list if isinstance(value, list) else dict):
         raise Misfit(f"`{name}` is a {type(value).__name__}, and a {type(saved).__name__} was saved")
 
@@ -154,7 +158,9 @@ def _refill(value: Any, saved: Any) -> None:
     inner = {}
     for key, item in saved.items():
         kind = next((kind for kind in (dict, list) if isinstance(item, kind)), None)
-        own = value[key] if kind and (key in value or isinstance(value, defaultdict) and value.default_factory) else None
+        own = (
+            value[key] if kind and (key in value or isinstance(value, defaultdict) and value.default_factory) else None
+        )
         if kind and isinstance(own, kind):
             _refill(own, item)
             item = own

@@ -1,0 +1,144 @@
+"""A run that does not succeed still gives what it has trained."""
+
+import re
+
+import pytest
+from harness import until
+
+# After n steps, the weight is exactly -n.
+GIVEN = """
+from tpu_magic import tpu
+model = nn.Linear(1, 1, bias=False)
+nn.init.zeros_(model.weight)
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.ones(1, device=tpu.device)).sum().backward()
+    xm.optimizer_step(optimizer, barrier=True)
+"""
+START = """
+optimizer = torch.optim.SGD(tpu.replicate(model).parameters(), 1.0)
+history = []
+for n in range(3):
+    step(model, optimizer)
+    history.append(n)
+"""
+
+
+@pytest.fixture
+def kernel(kernel):
+    kernel.run(GIVEN)
+    return kernel
+
+
+def rescued_step(cell):
+    return int(re.search(r"(?:at|from) step ([\d,]+)", cell.summary)[1].replace(",", ""))
+
+
+def keep(kernel):
+    assert kernel.value("model.weight.item(), 'history' in globals()") == (0, False)
+    kernel.click("Keep the weights")
+    kernel.until(lambda: "Restored" in kernel.dashboard)
+    return kernel.value("model.weight.item()")
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        ("", "prnit(history)"),
+        ("--cores 1x2", "prnit(history)"),
+        ("--mode spmd", "prnit(history)"),
+        ("", "assert tpu.rank == 0\nstep(model, optimizer)"),
+        ("", "if tpu.rank == 0: os.abort()\nxm.rendezvous('end')"),
+        ("--on-hang stop", "if tpu.rank == 0: xm.rendezvous('alone')"),
+    ],
+    ids=["typo", "threads", "spmd", "one core", "crash", "hang"],
+)
+def test_a_failure_keeps_the_weights_and_the_data(kernel, flags, fault):
+    kernel.set_limits(mismatch=1)
+    cell, _ = kernel.fail(f"%%tpu_train {flags}{START}{fault}")
+    assert rescued_step(cell) == 3 and kernel.last("run.results['model'].weight.item()") == -3
+    assert keep(kernel) == -3 and kernel.value("history") == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("flags", "by"), [("", "Interrupt"), ("--cores 1x2", "Interrupt"), ("", "Stop")])
+def test_stopping_runs_finally_and_says_the_step(kernel, flags, by):
+    cell = kernel.start(f"""%%tpu_train {flags}{START}
+try:
+    open(f"began-{{tpu.rank}}", "w")
+    while True:
+        step(model, optimizer)
+finally:
+    xm.save(model.state_dict(), "last.pt")
+""")
+    kernel.until(lambda: len(list(kernel.directory.glob("began-*"))) == 2, during=cell)
+    kernel.manager.interrupt_kernel() if by == "Interrupt" else kernel.click("Stop")
+    assert kernel.finish(cell).ename == ("KeyboardInterrupt" if by == "Interrupt" else "RunError")
+    assert kernel.last("run.status") == "stopped"
+    assert keep(kernel) == -rescued_step(cell) == kernel.value("torch.load('last.pt')['weight'].item()")
+
+
+def test_the_error_shows_during_the_rescue_and_interrupt_skips_it(kernel):
+    cell = kernel.start("""%%tpu_train
+class Slow(nn.Linear):
+    def __reduce_ex__(self, protocol):
+        threading.Event().wait()
+slow = Slow(1, 1)
+raise ValueError("at once")
+""")
+    kernel.until(lambda: "ValueError: at once" in kernel.dashboard and "skips" in kernel.dashboard, during=cell)
+    kernel.manager.interrupt_kernel()
+    kernel.finish(cell)
+    assert kernel.last("run.status, run.diagnosis.code, list(run.results)") == ("failed", "user-error", [])
+
+
+def test_a_second_interrupt_ends_a_finally_that_never_does(kernel):
+    kernel.set_limits(unwind=999)
+    cell = kernel.start("""%%tpu_train
+try:
+    open(f"began-{tpu.rank}", "w"), time.sleep(999)
+finally:
+    open("unwinding", "w"), time.sleep(999)
+""")
+    for name in ("began-0", "unwinding"):
+        until((kernel.directory / name).exists)
+        kernel.manager.interrupt_kernel()
+    assert kernel.finish(cell).ename == "KeyboardInterrupt"
+
+
+def test_a_time_limit_between_checkpoints(kernel):
+    clock = kernel.use_clock(parties=99)
+    cell = kernel.start(f"%%tpu_train --time-limit 1h{START}open(f'began-{{tpu.rank}}', 'w')\ntime.sleep(999)")
+    kernel.until(lambda: len(list(kernel.directory.glob("began-*"))) == 2, during=cell)
+    clock.skip(3601)
+    assert kernel.finish(cell).ename == "RunError" and keep(kernel) == -3
+
+
+def test_a_model_that_only_a_spawned_function_has(kernel):
+    kernel.fail("""%%tpu_train
+def work(index):
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(net.weight)
+    step(tpu.replicate(net), torch.optim.SGD(net.parameters(), 1.0))
+    prnit()
+xmp.spawn(work)
+""")
+    kernel.run("%tpu_runs --restore")
+    assert kernel.value("net.weight.item()") == -1
+
+
+@pytest.mark.parametrize("made", ["", "\nmodel = nn.Linear(1, 1, bias=False)\nnn.init.zeros_(model.weight)"])
+def test_dead_cores_leave_the_last_checkpoint(kernel, made):
+    cell, _ = kernel.fail(f"""%%tpu_train --cores 1{made}{START}
+tpu.checkpoint(1, model=model, optimizer=optimizer)
+step(model, optimizer)
+os.abort()
+""")
+    assert "The last checkpoint, from step 3, has model" in cell.summary and keep(kernel) == -3
+
+
+def test_the_next_run_turns_the_button_into_its_line(kernel):
+    kernel.fail(f"%%tpu_train{START}prnit()")
+    cell = kernel.run("%%tpu_train\npass")
+    assert kernel.buttons == {}
+    kernel.run(re.search(r"`(%tpu_runs .*?)`", cell.displays[0]["text/plain"])[1])
+    assert kernel.value("model.weight.item()") == -3

@@ -1,0 +1,333 @@
+"""Whatever a cell made or changed is in the notebook, or is named with the line that gets it."""
+
+import re
+
+import pytest
+
+TRAIN = """
+def train(model, optimizer=None, steps=3):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.ones(2, 4, device=tpu.device)).pow(2).sum().backward()
+        xm.optimizer_step(optimizer, barrier=True)
+from tpu_magic import tpu, last_run
+"""
+
+
+@pytest.fixture
+def kernel(kernel):
+    kernel.run(TRAIN)
+    return kernel
+
+
+def run_advised_line(kernel, cell):
+    return kernel.run(re.search(r"`(%tpu_runs \S+ --restore[^`]*)`", cell.summary)[1])
+
+
+def test_inputs_changed_in_place_are_named_and_applied_on_request(kernel):
+    kernel.run("""import pandas
+oof, scores, models, table, frame = np.zeros(3), [], [], {"a": {}}, pandas.DataFrame({"x": [1, 2]})
+class CFG: lr = 1
+untouched, same_scores, holder = np.ones(3), scores, {"scores": scores}""")
+    cell = kernel.run("""%%tpu_train
+oof[1] = untouched[0]
+scores.append(.9)
+model = tpu.replicate(nn.Linear(4, 1))
+models.append(model)
+table["a"]["b"] = 2
+frame["y"] = frame.x * 2
+CFG.lr = 5
+""")
+    state = "oof.tolist(), scores, len(models), table, list(frame), CFG.lr"
+    assert kernel.value(state) == ([0, 0, 0], [], 0, {"a": {}}, ["x"], 1)
+    for name in ("oof", "scores", "models", "table", "frame", "CFG"):
+        assert f"{name} (an input, changed in place)" in cell.summary
+        assert name in kernel.warnings()["results-left"].message
+    assert "untouched" not in cell.summary and "holder (holds something" in cell.summary
+    assert kernel.last("run.results['oof'].tolist()") == [0, 1, 0] and kernel.value("oof.tolist()") == [0, 0, 0]
+    run_advised_line(kernel, cell)
+    assert kernel.value(state) == ([0, 1, 0], [0.9], 1, {"a": {"b": 2}}, ["x", "y"], 5)
+    assert kernel.value("models[0] is model, same_scores is scores is holder['scores']") == (True, True)
+
+
+def test_out_adds_up_and_a_typo_loses_nothing(kernel):
+    kernel.run("seen = []")
+    kernel.run("%%tpu_train --out a --out b\na, b, c = 1, 2, 3")
+    assert kernel.value("a, b, 'c' in globals()") == (1, 2, False)
+    kernel.run("%%tpu_train --out +seen\nseen.append(1)\nd = 4")
+    assert kernel.value("seen, d") == ([1], 4) and kernel.warnings() == {}
+    cell = kernel.run("%%tpu_train --out modle\nmodel = tpu.replicate(nn.Linear(4, 1))")
+    assert "Did you mean `model`?" in cell.summary and "model" in kernel.warnings()["results-left"].message
+    assert "has no result `nope`" in kernel.attempt("%tpu_runs --restore nope").stderr
+    kernel.run("%tpu_runs --restore model")
+    assert kernel.value("type(model).__name__, model.weight.device.type") == ("Linear", "cpu")
+
+
+@pytest.mark.parametrize("flags", ["", "--out model,opt,schedule"])
+def test_a_given_optimizer_and_scheduler_go_on_in_the_next_run(kernel, flags):
+    kernel.run("""model = nn.Linear(4, 1)
+opt = first_opt = torch.optim.AdamW(model.parameters(), 1.0)
+schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)""")
+    for runs in (1, 2):
+        kernel.run(f"%%tpu_train {flags}\ntrain(tpu.replicate(model), opt, 4)\nschedule.step()")
+        assert kernel.value("int(opt.state[model.weight]['step']), opt.param_groups[0]['lr']") == (4 * runs, 0.5**runs)
+    assert kernel.value("opt is first_opt is schedule.optimizer, schedule.last_epoch") == (True, 2)
+    kernel.run("model(torch.ones(4)).sum().backward()\nopt.step()\nschedule.step()")
+
+
+def test_a_given_model_comes_back_with_all_its_state_wherever_it_is_held(kernel):
+    kernel.run("""from collections import Counter
+class Learner:
+    def __init__(self): self.model = nn.Linear(4, 1)
+learner, listed, keyed = Learner(), [nn.Linear(4, 1)], {"m": nn.Linear(4, 1)}
+m = learner.model
+m.scale, m.mask, m._private, m.counts = torch.ones(1), np.zeros(2), 1, Counter()
+models = [m, listed[0], keyed["m"]]
+before = [model.weight.detach().clone() for model in models]""")
+    cell = kernel.run("""%%tpu_train
+for net in (learner.model, listed[0], keyed["m"]):
+    train(net.to(tpu.device))
+net = learner.model
+net.scale, net.mask[0], net._private = torch.tensor([5.]), 3, 2
+net.counts["a"] += 1
+""")
+    assert "learner.model" in cell.summary and kernel.warnings() == {}
+    assert kernel.value("[torch.equal(a, b.weight) for a, b in zip(before, models)]") == [False] * 3
+    assert kernel.value("m.scale.item(), m.mask.tolist(), m._private, dict(m.counts)") == (5, [3, 0], 2, {"a": 1})
+    assert kernel.value("learner.model is m is net, m.weight.device.type") == (True, "cpu")
+
+
+def test_an_object_made_by_the_cell_comes_back_if_it_holds_a_model(kernel):
+    cell = kernel.run("""%%tpu_train
+class Learner:
+    def __init__(self, lock=None): self.model, self.lock = tpu.replicate(nn.Linear(4, 1)), lock
+learner, locked = Learner(), Learner(threading.Lock())
+train(learner.model)
+""")
+    assert kernel.value("learner.model.weight.device.type, type(locked_model).__name__") == ("cpu", "Linear")
+    assert "Cannot come back: locked" in cell.summary
+
+
+@pytest.mark.parametrize("layout", ["2", "1x2"])
+def test_tied_weights_stay_tied_through_a_spawn_and_a_save_after_it_is_trained(kernel, layout):
+    kernel.run("""model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+model[1].weight = model[0].weight
+before = model[0].weight.detach().clone()""")
+    kernel.run(f"""%%tpu_train --cores {layout}
+def work(index):
+    train(model.to(tpu.device))
+    assert model[0].weight is model[1].weight
+xmp.spawn(work)
+torch.save(model.state_dict(), "final.pt")
+""")
+    assert kernel.value("torch.equal(before, model[0].weight), model[0].weight is model[1].weight") == (False, True)
+    assert kernel.value("torch.equal(torch.load('final.pt')['0.weight'], model[0].weight)")
+
+
+def test_tied_weights_under_notebook_launcher(kernel):
+    kernel.run("""from accelerate import Accelerator, notebook_launcher
+model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))
+model[1].weight = model[0].weight
+before = model[0].weight.detach().clone()
+def work():
+    accelerator = Accelerator()
+    net = accelerator.prepare(model)
+    optimizer = accelerator.prepare(torch.optim.SGD(net.parameters(), lr=0.1))
+    accelerator.backward(net(torch.arange(8).to(accelerator.device)).pow(2).mean())
+    optimizer.step()
+    torch_xla.sync()""")
+    kernel.run("%%tpu_train\nnotebook_launcher(work)")
+    assert kernel.value("torch.equal(before, model[0].weight), model[0].weight is model[1].weight") == (False, True)
+
+
+def test_a_model_built_on_the_meta_device(kernel):
+    kernel.run("with torch.device('meta'):\n    model = nn.Linear(4, 1)")
+    kernel.run("%%tpu_train\nmodel.to_empty(device=tpu.device)\nmodel.reset_parameters()\ntrain(model)\nscore = 0.5")
+    assert kernel.value("model.weight.device.type, score") == ("cpu", 0.5)
+
+
+@pytest.mark.parametrize("moved", ["model.to(tpu.device)", "tpu.replicate(model)"])
+def test_a_sharded_model_comes_back_whole_and_trained_as_without_shards(kernel, moved):
+    kernel.run("""import copy
+model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1))
+plain = copy.deepcopy(model)""")
+    kernel.run(f"""%%tpu_train
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel as FSDP
+w = FSDP({moved})
+optimizer = torch.optim.SGD(w.parameters(), 0.01)
+for _ in range(3):
+    optimizer.zero_grad()
+    w(torch.ones(2, 4, device=tpu.device)).pow(2).sum().backward()
+    optimizer.step()
+    torch_xla.sync()
+""")
+    kernel.run("""optimizer = torch.optim.SGD(plain.parameters(), 0.01)
+for _ in range(3):
+    optimizer.zero_grad()
+    plain(torch.ones(2, 4)).pow(2).sum().backward()
+    optimizer.step()
+torch.testing.assert_close(model.state_dict(), plain.state_dict())
+torch.testing.assert_close(model(torch.ones(4)), plain(torch.ones(4)))""")
+    assert kernel.value("w is model")
+
+
+def test_spmd_wrappers_stay_behind(kernel):
+    kernel.run("model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))")
+    kernel.run("""%%tpu_train --mode spmd
+import torch_xla.distributed.spmd as xs
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel as FSDP
+mesh = xs.Mesh(np.arange(2), (2, 1), ("fsdp", "model"))
+model[0] = FSDP(model[0], mesh=mesh)
+sharded = FSDP(model, mesh=mesh)
+train(sharded)
+""")
+    assert kernel.value("list(model.state_dict()), sharded is model") == (["0.weight", "0.bias", "1.weight", "1.bias"], True)
+
+
+def test_the_trainers_fsdp_wrappers_stay_behind(kernel):
+    kernel.run("""from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+model = LlamaForCausalLM(LlamaConfig(
+    vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2))
+before = {name: value.clone() for name, value in model.state_dict().items()}
+rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)} for _ in range(8)]""")
+    kernel.run("""%%tpu_train --mode spmd
+fsdp = {"xla": True, "xla_fsdp_v2": True, "transformer_layer_cls_to_wrap": ["LlamaDecoderLayer"]}
+arguments = TrainingArguments("out", max_steps=2, per_device_train_batch_size=4, save_strategy="no",
+                              report_to="none", fsdp=True, fsdp_config=fsdp)
+trainer = Trainer(model, arguments, train_dataset=rows)
+trainer.create_optimizer()
+trainer.train()
+""")
+    assert kernel.value("type(model.model.layers[0]).__name__, list(model.state_dict()) == list(before)") == (
+        "LlamaDecoderLayer",
+        True,
+    )
+    assert not kernel.value("torch.equal(model.lm_head.weight, before['lm_head.weight'])")
+    kernel.run("model(torch.arange(8)[None])")
+
+
+def test_what_does_not_fit_in_ram_waits_on_disk_even_for_another_kernel(kernel, new_kernel):
+    kernel.set_limits(results=100_000)
+    cell = kernel.run("%%tpu_train\nmodel = tpu.replicate(nn.Linear(400, 400))\nsmall = float(model.weight[3, 3])")
+    assert "too large for the kernel's free RAM" in cell.summary and "results-left" in kernel.warnings()
+    assert not kernel.value("'model' in globals()")
+    assert "read from disk" in run_advised_line(kernel, cell).stdout
+    assert kernel.value("model.weight[3, 3].item() == small")
+    other = new_kernel()
+    other.run("%tpu_runs --restore")
+    assert other.value("model.weight[3, 3].item() == small")
+
+
+def test_a_disk_that_takes_nothing_is_named_and_loses_nothing(kernel):
+    cell = kernel.run("""%%tpu_train
+import resource
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+model, write = tpu.replicate(nn.Linear(4, 1)), os.pwrite
+full = os.open("/dev/full", os.O_WRONLY)
+os.pwrite = lambda fd, *rest: write(full if "/results/" in os.readlink(f"/proc/self/fd/{fd}") else fd, *rest)
+""")
+    message = kernel.warnings()["results-left"].message
+    assert "No space left on device" in message and str(kernel.directory) in message
+    assert "Came back: model" in cell.summary and kernel.value("list(model.weight.shape)") == [1, 4]
+
+
+@pytest.mark.parametrize("fault", ["raise ValueError('no')", "signal.raise_signal(signal.SIGINT)"])
+def test_results_are_applied_all_or_not_at_all(kernel, fault):
+    kernel.run(f"""kernel_pid = os.getpid()
+class Fussy(nn.Linear):
+    def __setstate__(self, state):
+        if os.getpid() == kernel_pid and self is globals().get("second"):
+            {fault}
+        super().__setstate__(state)
+first, second = nn.Linear(4, 1), Fussy(4, 1)
+before = [net.weight.detach().clone() for net in (first, second)]""")
+    cell = kernel.attempt("%%tpu_train\ntrain(first.to(tpu.device))\ntrain(second.to(tpu.device))\nscore = 1")
+    changed = kernel.value("[not torch.equal(a, b.weight) for a, b in zip(before, (first, second))]")
+    assert {*changed, kernel.value("'score' in globals()")} == {"SIGINT" in fault}, cell.text
+    assert "SIGINT" in fault or "ValueError: no" in cell.summary and "results-left" in kernel.warnings()
+
+
+def test_rare_dtypes_go_in_and_out(kernel):
+    kernel.run("given = [torch.ones(2).to(kind) for kind in (torch.uint16, torch.float8_e4m3fn)]")
+    kernel.run("%%tpu_train\nmade = [tensor.clone() for tensor in given]")
+    assert kernel.value("[(str(t.dtype), t.float().tolist()) for t in made]") == [
+        ("torch.uint16", [1, 1]),
+        ("torch.float8_e4m3fn", [1, 1]),
+    ]
+
+
+def test_a_deleted_input_is_not_kept_alive_for_a_restore(kernel):
+    kernel.run("import weakref\nrows = [torch.ones(1)]\nwatched = weakref.ref(rows[0])")
+    kernel.run("%%tpu_train\nrows.append(1)")
+    kernel.run("del rows")
+    assert kernel.value("watched() is None")
+
+
+def test_a_managers_lock_works_on_the_cores(kernel):
+    kernel.run("manager = __import__('multiprocessing').Manager()\nlock = manager.Lock()")
+    try:
+        cell = kernel.run("""%%tpu_train
+def report(index, lock):
+    with lock:
+        print("core", index, "has the lock")
+xmp.spawn(report, args=(lock,), start_method="fork")
+""")
+    finally:
+        kernel.run("manager.shutdown()")
+    assert cell.stdout.count("has the lock") == 2
+
+
+def test_a_spawn_of_one_core_says_so(kernel):
+    cell = kernel.run("%%tpu_train\nxmp.spawn(lambda index: None, nprocs=1)")
+    assert "succeeded on 1 virtual core " in cell.summary and "left 1 idle" in cell.summary
+
+
+def test_the_notebooks_seed_reaches_the_device_and_the_shuffle(kernel):
+    drawn = []
+    for seed in (1, 2, 1):
+        kernel.run(f"data = torch.arange(16)\ntorch.manual_seed({seed})")
+        kernel.run("""%%tpu_train
+drawn = torch.rand(2), torch.rand(2, device=tpu.device), next(iter(tpu.loader(data, batch_size=8, shuffle=True)))
+""")
+        drawn.append(kernel.value("[tensor.tolist() for tensor in drawn]"))
+    assert drawn[0] == drawn[2] and all(a != b for a, b in zip(drawn[0], drawn[1], strict=True))
+
+
+def test_a_call_from_a_function_warns_of_its_variables(kernel):
+    kernel.run("""lr = fold = 1
+def sweep(lr, fold):
+    get_ipython().run_cell_magic("tpu_train", "--name h{fold}", "score = lr")
+sweep(2, 2)""")
+    assert "not `lr`, `fold` of sweep()" in kernel.warnings()["cannot-send"].message
+
+
+def test_many_metrics(kernel):
+    kernel.run("%%tpu_train\ntpu.log(**{f'm{n}': n for n in range(100)})\ntpu.log(val_acc=0.5)")
+    assert kernel.last("len(run.metrics), run.metrics['val_acc'][-1][1]") == (101, 0.5)
+
+
+def test_a_second_run_leaves_the_first_alone(kernel):
+    kernel.run("""cell = "open('started', 'w')\\nwhile not os.path.exists('go'): time.sleep(0.01)\\nfirst = 1"
+thread = threading.Thread(target=get_ipython().run_cell_magic, args=("tpu_train", "", cell))
+thread.start()""")
+    kernel.until((kernel.directory / "started").exists)
+    for code in ("%%tpu_train\nsecond = 1", "%tpu_setup --device cpu"):
+        assert "(run-in-progress)" in kernel.attempt(code).traceback
+    kernel.run("during = last_run().status\nopen('go', 'w').close()\nthread.join()")
+    assert kernel.value("during, last_run().status, first") == ("running", "succeeded", 1)
+
+
+def test_a_file_that_is_still_being_written_is_waited_for(kernel):
+    kernel.set_limits(exit=1)
+    kernel.run("""%%tpu_train
+import subprocess
+def write():
+    with open("thread.bin", "wb", 0) as file:
+        for _ in range(60):
+            file.write(b"x" * 1000), time.sleep(0.05)
+if tpu.is_master:
+    threading.Thread(target=write).start()
+    subprocess.Popen("for n in $(seq 80); do echo x; sleep 0.05; done > child.txt", shell=True)
+""")
+    assert [(kernel.directory / name).stat().st_size for name in ("thread.bin", "child.txt")] == [60_000, 160]

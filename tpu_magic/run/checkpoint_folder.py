@@ -1,0 +1,105 @@
+"""Where a run's checkpoints go and come from, settled before it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import BadUsage, RunError
+from tpu_magic.host.platform import home, make_private_folder
+from tpu_magic.host.processes import identity, is_alive
+from tpu_magic.options import RunOptions
+from tpu_magic.wire.checkpoint_files import all_checkpoints
+
+_SET_ASIDE = "set-aside-"
+
+
+def named_folder(name: str) -> Path:
+    return home() / "checkpoints" / name
+
+
+@contextlib.contextmanager
+def holding(name: str) -> Iterator[Path]:
+    """The folder of a --name, which no other kernel gets meanwhile."""
+    folder = named_folder(name)
+    try:
+        make_private_folder(folder)
+        lock = open(folder / "lock", "a+b", buffering=0)
+    except OSError as error:
+        raise RunError(finding("checkpoint-failed", f"{folder} cannot be written: {error.strerror}.")) from None
+    with lock:
+        try:
+            # lockf, since a fork of the kernel would inherit flock. It ends with the process, however that ends.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Google Drive and Cloud Storage have no locks, so the file also names its owner.
+            lock.seek(0)
+            if isinstance(error, BlockingIOError) or is_alive(lock.read(100).decode(errors="replace")):
+                raise RunError(finding("name-in-use", f"Another kernel is running with --name {name}.")) from None
+        with contextlib.suppress(OSError):
+            lock.truncate(0)
+            lock.write(str(identity(os.getpid())).encode())
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):
+                lock.truncate(0)
+
+
+def set_aside(folder: Path, run_id: str) -> Path | None:
+    """Moves all checkpoints to where no resume looks, and returns that place."""
+    if not all_checkpoints(folder):
+        return None
+    aside = folder / f"{_SET_ASIDE}{run_id}"
+    try:
+        moving = [path for path in folder.iterdir() if path.name.startswith(("checkpoint-", "series-"))]
+        make_private_folder(aside)
+        for path in moving:
+            path.rename(aside / path.name)
+    except OSError as error:
+        message = f"--start-over could not move the checkpoints in {folder}: {error.strerror}."
+        raise RunError(finding("checkpoint-failed", message)) from None
+    return aside
+
+
+def resume_source(options: RunOptions) -> str:
+    """What --resume-from means: a checkpoint, its folder, or a copy of the folders around that. Raises BadUsage."""
+    if options.start_over and not options.name:
+        raise BadUsage("--start-over needs --name. A run without a name starts at 0 anyway.")
+    if options.resume_from is None:
+        return ""
+    given = Path(options.resume_from).expanduser().resolve()
+    if not given.exists():
+        raise BadUsage(f"--resume-from {options.resume_from} does not exist. Give a folder of checkpoints.")
+    found = [given]
+    if given.is_dir() and not all_checkpoints(given):
+        patterns = ("*", "checkpoints/*", ".tpu_magic/checkpoints/*")
+        found = sorted(path for pattern in patterns for path in given.glob(pattern) if all_checkpoints(path))
+        found = [path for path in found if path.name == options.name] or found
+    if len(found) != 1:
+        choice = f"Choose one of {', '.join(map(str, found[:5]))}." if found else "Give a folder that has some."
+        raise BadUsage(f"--resume-from {given} holds no checkpoint of its own. {choice}")
+    if options.name and named_folder(options.name).resolve() in (found[0], given.is_file() and given.parent):
+        raise BadUsage(f"--name {options.name} writes to {given}, and resumes from there. Leave --resume-from out.")
+    return str(found[0])
+
+
+def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
+    """A notice if the name has checkpoints that this run will not find. `earlier` is where it last had them."""
+    if not options.name or options.start_over:
+        return ""
+    if all_checkpoints(folder):
+        notice = f"--name {options.name} has checkpoints of its own. To go on from those, leave --resume-from out."
+        return notice if options.resume_from else ""
+    above = (parent / ".tpu_magic" / "checkpoints" / options.name for parent in Path.cwd().parents)
+    others = [earlier] * bool(earlier) + list(above) * ("TPU_MAGIC_HOME" not in os.environ)
+    if options.resume_from or not (other := next((path for path in others if path and all_checkpoints(path)), None)):
+        return ""
+    return (
+        f"--name {options.name} starts at 0 in {folder}, since the working directory or TPU_MAGIC_HOME has changed. "
+        f"To go on from its earlier checkpoints, add `--resume-from {other}`."
+    )
