@@ -7,6 +7,7 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # For `test` and the test-* targets: which tests to run; all by default.
 TESTS ?=
 CYCLES ?= 200
+CELLS ?= 1000
 
 # The stacks that we claim. Their pins are in stacks/. libtpu is only ever metadata: loading it reaches for the cloud.
 colab-old_python := 3.13
@@ -68,6 +69,7 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py --cycles $(CYCLES)
+	DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/kernel/test_differential.py
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools

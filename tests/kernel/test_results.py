@@ -182,7 +182,10 @@ model[0] = FSDP(model[0], mesh=mesh)
 sharded = FSDP(model, mesh=mesh)
 train(sharded)
 """)
-    assert kernel.value("list(model.state_dict()), sharded is model") == (["0.weight", "0.bias", "1.weight", "1.bias"], True)
+    assert kernel.value("list(model.state_dict()), sharded is model") == (
+        ["0.weight", "0.bias", "1.weight", "1.bias"],
+        True,
+    )
 
 
 def test_the_trainers_fsdp_wrappers_stay_behind(kernel):
@@ -203,7 +206,7 @@ trainer.train()
         "LlamaDecoderLayer",
         True,
     )
-    assert not kernel.value("torch.equal(model.lm_head.weight, before['lm_head.weight'])")
+    assert "optimizer-detached" in kernel.warnings()  # this one was made before the model moved
     kernel.run("model(torch.arange(8)[None])")
 
 
@@ -221,8 +224,6 @@ def test_what_does_not_fit_in_ram_waits_on_disk_even_for_another_kernel(kernel, 
 
 def test_a_disk_that_takes_nothing_is_named_and_loses_nothing(kernel):
     cell = kernel.run("""%%tpu_train
-import resource
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 model, write = tpu.replicate(nn.Linear(4, 1)), os.pwrite
 full = os.open("/dev/full", os.O_WRONLY)
 os.pwrite = lambda fd, *rest: write(full if "/results/" in os.readlink(f"/proc/self/fd/{fd}") else fd, *rest)

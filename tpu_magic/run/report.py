@@ -122,7 +122,7 @@ class Reporter:
 
     def finish(self, snapshot: Snapshot | None, facts: list[str]) -> None:
         heading, layout = self._heading, self._heading.layout
-        if snapshot and len(snapshot.cores) == 1 < layout.cores and snapshot.cores[0].pid != snapshot.body.pid:
+        if snapshot and len(snapshot.cores) == 1 < layout.cores and snapshot.cores[0] is not snapshot.body:
             heading = replace(heading, layout=replace(layout, processes=1, threads=1))
             facts = [*facts, f"The cell's spawn used 1 core, and left {layout.cores - 1} idle."]
         self._record(lambda recorder: recorder.finish(snapshot, facts))

@@ -157,7 +157,7 @@ class Runner:
         if diagnosis := self.run.diagnosis:
             self.run.diagnosis = replace(diagnosis, message=f"{diagnosis.message}\n{where}")
         else:
-            self._facts.append(f"Stopped for --time-limit. {where}")
+            self._facts.append("Stopped for --time-limit. " * (self.run.status == "stopped") + where)
 
     def _attempts(self, job: Job, packing: Packing, inputs: int, interrupted: Callable[[], int]) -> None:
         run, reporter = self.run, self._reporter
@@ -206,7 +206,7 @@ class Runner:
             self.run.metrics = attempt.sampler.curves.points()
         if attempt.sampler.curves.is_overfull:
             reporter.notify(f"Only the first {Curves.MOST:,} names of metrics are kept.")
-        if harvest.nothing_left and not attempt.steps and ending.status == "succeeded":
+        if harvest.nothing_left and not any(core.steps for core in self.run.cores) and ending.status == "succeeded":
             reporter.warn(finding("resume-overrides", harvest.nothing_left))
         reporter.mark(f"Attempt {job.attempt} {ending.status}")
         return ending

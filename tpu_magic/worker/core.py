@@ -52,7 +52,7 @@ def live(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> No
     if runtime.is_started():
         runtime.finish()
     seat.state(Series).close()
-    seat.state(Advisor).check_fallbacks(final=True)
+    seat.state(Advisor).close()
     seat.scalars.publish()
     publish_compiles(seat)
     seat.emit("ram", size=proportional_size(os.getpid()))  # a short run ends before the kernel has looked

@@ -15,6 +15,9 @@ from tpu_magic.wire.frames import Frame, is_library, quoted
 from tpu_magic.worker.seat import Seat
 from tpu_magic.xla import runtime
 
+_DETACHED = (
+    "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient. Nothing is trained."
+)
 _REPEATS = 3
 # A clean loop compiles in its first steps, for a short last batch, and for evaluation.
 _COMPILE_WINDOW, _COMPILING_STEPS, _COMPILING_SYNCS = 12, 7, 10
@@ -77,10 +80,13 @@ class Advisor:
         if self._seat.scalars.has_loss and not any(p.is_xla or p.grad is not None for p in parameters):
             self._steps_for_nothing += 1
             if self._steps_for_nothing == _REPEATS:
-                message = (
-                    "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient."
-                )
-                self._warn("optimizer-detached", f"{message} Nothing is trained.", self._seat.caller())
+                self._warn("optimizer-detached", _DETACHED, self._seat.caller())
+
+    def close(self) -> None:
+        """At the end of the core's code, for what a short run has had no time to show."""
+        self.check_fallbacks(final=True)
+        if _REPEATS > self._steps_for_nothing >= self._seat.slot[b.STEPS] > 0:
+            self._warn("optimizer-detached", _DETACHED, None)
 
     def _check_reduced(self, optimizer: Any) -> None:
         """A sharded model reduces too, by reduce_scatter."""

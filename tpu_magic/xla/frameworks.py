@@ -80,8 +80,13 @@ def _only_for_torchax(get_jax: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return get_jax(*args, **kwargs) if "torchax" in sys.modules else None
 
 
-def _noted(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    initialize(wrapper, *args, **kwargs)
+def _noted(initialize: Callable[..., None], wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    # A weight that was ever written in place on the device, as by a broadcast, replays that write into its views.
+    # FSDP swaps its values behind that history's back, and the gradients would be wrong. A copy has no history.
+    for parameter in module.parameters():
+        if parameter.is_xla and not hasattr(parameter, "_is_sharded"):
+            parameter.data = parameter.detach().clone()
+    initialize(wrapper, module, *args, **kwargs)
     current().state(Shards).note(wrapper)
 
 
