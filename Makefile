@@ -69,7 +69,7 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py --cycles $(CYCLES)
-	DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/kernel/test_differential.py
+	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/kernel/test_differential.py
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools

@@ -187,6 +187,28 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
             print(f"  {(with_data - without) / one_copy:.2f} x one copy")
             self.ours.run("del data")
 
+    def unchanged_data(self) -> None:
+        """From the cell's start to its end, so with the sending, and the search for changes."""
+        copy = "start = time.monotonic(); copy = np.asarray(data).copy(); took = time.monotonic() - start; del copy"
+
+        def whole_run(name: str) -> float:
+            start = time.monotonic()
+            self.ours.run(f"%%tpu_train --cores 2\nlen({name});")
+            return time.monotonic() - start
+
+        for make in ("np.ones(2**27)", "torch.ones(2**28)"):
+            print(f" {make}")
+            self.ours.run(f"small, data = np.ones(1), {make}")
+            with_data, without, one_copy = compare(
+                "s",
+                7,
+                run_with_it=lambda: whole_run("data"),
+                run_without=lambda: whole_run("small"),
+                one_copy=lambda: self.ours.run(copy) and self.ours.value("took"),
+            )
+            print(f"  {(with_data - without) / one_copy:.2f} x one copy")
+            self.ours.run("del data")
+
     def reactions(self) -> None:
         kernel, mark = self.ours, "open('time-0', 'w').write(str(time.monotonic()))"
 
