@@ -147,3 +147,6 @@ def test_watch_hang_and_recover(page, tmp_path):
     expect(page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
     expect(page.get_by_text("Afterwards: intact")).to_have_count(0)
     screenshot(page, "reset-dark")
+    page.get_by_role("button", name="Keep the weights").click()
+    expect(page.get_by_text(re.compile(r"Restored from run \S+, step [\d,]+: model"))).to_be_visible()
+    screenshot(page, "kept-dark")
