@@ -111,8 +111,12 @@ box.data = data = np.ones(100_000)
         assert "stream (TypeError" in kernel.attempt("%tpu_reset --kernel").traceback
     until(lambda: not is_alive(kernel.pid), "the kernel to exit")
     kernel.restart(now=True)
+    if how == "magic":  # a second restart, with no setup between
+        assert "stream (TypeError" in kernel.attempt("%load_ext tpu_magic\n%tpu_reset --kernel").traceback
+        until(lambda: not is_alive(kernel.pid), "the kernel to exit")
+        kernel.restart(now=True)
     summary = kernel.run("%load_ext tpu_magic\nSCALE = 3\n%tpu_setup --device cpu --cores 1").summary
-    assert "Not restored: stream (TypeError" in summary and "SCALE (set again" in summary
+    assert ("Not restored: stream (TypeError" in summary) == (how == "button") and "SCALE (set again" in summary
     assert kernel.value("float(box.scaled()), box.data is data, type(box) is Box, i") == (300_000, True, True, 5)
 
 

@@ -221,7 +221,7 @@ def test_results_over_the_limit_stay_and_the_model_goes_first(kernel):
     kernel.set_limits(results=2**20)
     cell = kernel.run("%%tpu_train\nbig = np.ones(100_000)\nmodel = nn.Linear(400, 400)\nsmall = 1")
     assert kernel.value("'big' in dir(), model.in_features, small") == (False, 400, 1)
-    assert "big (over the limit of 1 MiB" in cell.summary
+    assert "big (781 KiB on disk, too large" in cell.summary
 
 
 def test_send_and_a_tpu_of_the_notebooks_own(kernel):

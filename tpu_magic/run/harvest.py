@@ -16,6 +16,7 @@ from tpu_magic.transfer.store import Manifest
 class Harvest:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+        self.expects_checkpoints = False
         self._hollow: Manifest | None = None
         self._of_checkpoint: Manifest | None = None
         # The newest that the run has written or resumed from, and what tells it from the one before.
@@ -39,7 +40,8 @@ class Harvest:
                 self.manifest = Manifest.from_json(event["manifest"])
             case "hollow":
                 self._hollow = Manifest.from_json(event["manifest"])
-            case "nothing-left":
+            # A cell with neither only loads a model.
+            case "nothing-left" if event["has_optimizer"] or self.expects_checkpoints:
                 self.nothing_left = event["message"]
             case "checkpoint":
                 self.checkpoint, self.progress = Path(event["path"]), event["progress"]

@@ -127,7 +127,8 @@ class Runner:
             reporter.notify(notice)
         for warning in self._request.warnings:
             reporter.warn(warning)
-        if job.deadline and not any("checkpoint" in source for _, source in job.sources.cells.values()):
+        self._harvest.expects_checkpoints = any("checkpoint" in source for _, source in job.sources.cells.values())
+        if job.deadline and not self._harvest.expects_checkpoints:
             reporter.warn(
                 finding("time-limit", "The cell does not seem to call tpu.checkpoint, so it cannot end cleanly.")
             )
@@ -206,7 +207,8 @@ class Runner:
             self.run.metrics = attempt.sampler.curves.points()
         if attempt.sampler.curves.is_overfull:
             reporter.notify(f"Only the first {Curves.MOST:,} names of metrics are kept.")
-        if harvest.nothing_left and not any(core.steps for core in self.run.cores) and ending.status == "succeeded":
+        has_trained = job.attempt > 1 or any(core.steps for core in self.run.cores)
+        if harvest.nothing_left and not has_trained and ending.status == "succeeded":
             reporter.warn(finding("resume-overrides", harvest.nothing_left))
         reporter.mark(f"Attempt {job.attempt} {ending.status}")
         return ending

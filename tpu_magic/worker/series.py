@@ -87,5 +87,5 @@ class Series:
                 fix = "give each fold a new model and optimizer; with the same ones, it resumes the fold before it."
                 seat.warn(finding("resume-overrides", message, fix=fix))
             else:  # a fold that an earlier run has finished is no fault, so the kernel decides at the end
-                seat.emit("nothing-left", message=message)
+                seat.emit("nothing-left", message=message, has_optimizer=bool(self.settings))
         self._resumed_at = []
