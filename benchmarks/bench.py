@@ -188,13 +188,18 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
             self.ours.run("del data")
 
     def unchanged_data(self) -> None:
-        """From the cell's start to its end, so with the sending, and the search for changes."""
+        """The whole run has the sending in it. The ending, after the last line, has the search for changes."""
         copy = "start = time.monotonic(); copy = np.asarray(data).copy(); took = time.monotonic() - start; del copy"
 
         def whole_run(name: str) -> float:
             start = time.monotonic()
             self.ours.run(f"%%tpu_train --cores 2\nlen({name});")
             return time.monotonic() - start
+
+        def ending(name: str) -> float:
+            cell = f"%%tpu_train --cores 2\n{name}.sum()\nopen(f'time-{{tpu.rank}}', 'w').write(str(time.monotonic()));"
+            last_line = max(self._written(self.ours, cell))
+            return time.monotonic() - last_line
 
         for make in ("np.ones(2**27)", "torch.ones(2**28)"):
             print(f" {make}")
@@ -207,6 +212,7 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
                 one_copy=lambda: self.ours.run(copy) and self.ours.value("took"),
             )
             print(f"  {(with_data - without) / one_copy:.2f} x one copy")
+            compare("s", 7, ending_with_it=lambda: ending("data"), ending_without=lambda: ending("small"))
             self.ours.run("del data")
 
     def reactions(self) -> None:
