@@ -51,6 +51,23 @@ CFG.lr = 5
     assert kernel.value("models[0] is model, same_scores is scores is holder['scores']") == (True, True)
 
 
+def test_folds_collected_in_a_list_bring_nothing_else_and_restore_quietly(kernel):
+    kernel.run("models, given, gone, stays = [], nn.Linear(4, 1), 1, 1")
+    cell = kernel.run("""%%tpu_train --out +models
+loader = tpu.loader(torch.ones(4), 1)
+models += [nn.Linear(1, 1), nn.Linear(1, 1)]
+gone = 2
+del gone
+if not models:
+    stays = 2
+    del stays
+""")
+    assert "Came back: models.\nDid not come back: gone (deleted by the cell). To" in cell.summary
+    cell = kernel.run("%%tpu_train\nmodels.pop()\ntrain(given.to(tpu.device))")
+    assert "Did not come back: models (an input, changed in place). To" in cell.summary
+    assert run_advised_line(kernel, cell).stderr == ""
+
+
 def test_out_adds_up_and_a_typo_loses_nothing(kernel):
     kernel.run("seen = []")
     kernel.run("%%tpu_train --out a --out b\na, b, c = 1, 2, 3")

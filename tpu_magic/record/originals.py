@@ -26,7 +26,11 @@ class Originals:
 
     def get(self, key: Any) -> Any:
         if key in self._weak:
-            return self._weak[key]()
+            value = self._weak[key]()
+            # torch may have handed its Python object to the C++ side meanwhile, and must be told that it is back.
+            if revive := getattr(type(value), "_fix_weakref", None):
+                revive(value)
+            return value
         return self._strong[self._ids[key]][0] if key in self._ids else None
 
     def held(self) -> set[int]:

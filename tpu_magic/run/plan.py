@@ -108,6 +108,9 @@ def make_job(request: Request, packing: Packing, layout: Layout, results: str) -
     sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
     only_in_a_rescue = not (is_cell or options.out or options.also_out)
     names = options.out if is_cell or only_in_a_rescue else options.out or []
+    targets = (node for node in ast.walk(request.tree) if is_cell and isinstance(node, ast.Name))
+    deleted = {node.id for node in targets if isinstance(node.ctx, ast.Del)} & request.notebook.namespace.keys()
+    deletable = frozenset(deleted - {*packing.shipment.values, *(names or ()), *options.also_out})
     return Job(
         program=request.program,
         mode=packing.usage.mode(os.environ) if options.mode == "auto" else cast(Mode, options.mode),
@@ -116,7 +119,7 @@ def make_job(request: Request, packing: Packing, layout: Layout, results: str) -
         directory=os.getcwd(),
         path=_import_path(request.program),
         sources=packing.sources,
-        results=ResultRules(names, options.also_out, packing.inputs, results, only_in_a_rescue),
+        results=ResultRules(names, options.also_out, packing.inputs, results, only_in_a_rescue, deletable),
         preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
         ambient=capture_ambient() if is_cell else b"",
         seed=options.seed,

@@ -29,6 +29,7 @@ _RESIDUE = (
     *("_is_accelerate_prepared", "_fabric", "_fabric_optimizers"),
 )
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_MACHINERY = ("tpu_magic.", "IPython.", "ipykernel.", "google.colab.")
 
 
 def is_model(value: Any) -> bool:
@@ -90,7 +91,8 @@ def reachable(values: Mapping[str, Any], most: float = float("inf")) -> Iterator
         if id(value := unwrapped(value)) not in seen:
             seen.add(id(value))
             yield path, value
-            if not issubclass(type(value), closed):
+            # Ours and the shell's lead to every variable there is.
+            if not issubclass(type(value), closed) and not str(type(value).__module__).startswith(_MACHINERY):
                 pending.extend(_parts(path, value))
 
 

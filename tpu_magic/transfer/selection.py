@@ -35,7 +35,7 @@ class Selection:
     """Made before the cell runs, to know the inputs as they arrived."""
 
     def __init__(self, namespace: Mapping[str, Any], received: Shipment, rules: ResultRules) -> None:
-        self.namespace, self._given, self._rules = namespace, set(received.values), rules
+        self.namespace, self._given, self._rules = namespace, {*received.values, *rules.deletable}, rules
         self._before = dict(namespace)
         self.baseline = Baseline(received.values, received.nodes(), namespace, received.is_written)
         # Variables as core 0 left them in a spawned function, where the cell itself does not see them.

@@ -60,6 +60,8 @@ class ResultRules:
     folder: str = ""
     # A script's variables matter only if it fails.
     only_in_a_rescue: bool = False
+    # Variables of the notebook that are not sent, and that the cell may set and then delete.
+    deletable: frozenset[str] = frozenset()
 
     @property
     def asked_for(self) -> list[str]:

@@ -50,6 +50,8 @@ class LoadedProgram:
         else:
             self._namespace["__file__"] = program.filename
         received = load_inputs(seat.attempt.channels.inputs, self._namespace)
+        # The cell never reads these. That one is gone afterwards shows that its `del` was reached.
+        self._namespace.update(dict.fromkeys(seat.job.results.deletable - self._namespace.keys(), object()))
         if seat.job.results.folder:
             seat.state(Delivery).expect(Selection(self._namespace, received, seat.job.results))
         self._last_value: Any = None
