@@ -62,7 +62,7 @@ def _other_holders(results: Results, left: list[Entry], namespace: Mapping[str, 
     return [
         name
         for name, value in (others.items() if changed else ())
-        if any(id(part) in changed for _, part in reachable({name: value}, _SEARCHED))
+        if any(id(part) in changed for _, part in reachable({name: value}, _SEARCHED, into_models=True))
     ]
 
 

@@ -79,13 +79,15 @@ def without_residue(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def reachable(values: Mapping[str, Any], most: float = float("inf")) -> Iterator[tuple[str, Any]]:
+def reachable(
+    values: Mapping[str, Any], most: float = float("inf"), *, into_models: bool = False
+) -> Iterator[tuple[str, Any]]:
     """Each value, and all that it holds in containers and attributes, once, nearest first, with its path.
 
-    It does not look into models, optimizers, schedulers or code, nor at more than `most` objects.
+    It does not look into code, nor unless asked into models, optimizers or schedulers, nor beyond `most` objects.
     """
     pending, seen = deque(values.items()), set[int]()
-    closed = (*trained_kinds(), ModuleType, FunctionType)
+    closed = (*(() if into_models else trained_kinds()), ModuleType, FunctionType)
     while pending and len(seen) < most:
         path, value = pending.popleft()
         if id(value := unwrapped(value)) not in seen:
