@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 from harness import ROOT, SESSION, is_alive, make_tpu, until
 
@@ -151,6 +153,7 @@ def test_the_torch_tpu_backend_is_refused_and_the_session_goes_on(kernel, name):
     assert "proven already" in kernel.run("%tpu_setup --device cpu --cores 2 --backend xla").summary
 
 
+@pytest.mark.skipif(bool(find_spec("torchaudio")), reason="pip would find the real one, and download nothing")
 def test_a_download_that_training_does_not_need_may_fail(kernel):
     info = kernel.directory / "extra/torchaudio-2.0.0.dist-info"
     info.mkdir(parents=True)
