@@ -59,6 +59,7 @@ def test_the_guard(new_kernel):
     ]
     for line in seizing:
         assert "put `%%tpu_train` at the top" in kernel.attempt(line).traceback, line
+    kernel.run("import gc, threading\n(other := threading.Thread(target=gc.collect)).start()\nother.join()")
     assert kernel.value("torch_xla._XLAC._xla_runtime_is_initialized()") is False
     kernel.run("guard.disarm()\nassert torch_xla._XLAC._xla_get_devices.__name__ != '_refuse'\nguard.arm()")
     kernel.run("w = torch.tensor([1.0], requires_grad=True)\n(w * 3).to('cpu').sum().backward()")

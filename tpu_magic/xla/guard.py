@@ -85,6 +85,8 @@ class Guard:
         start = native._xla_get_devices
         for name in filter(lambda name: hasattr(native, name), _STARTERS):
             self._replace(native, name, lambda _: _refuse)
+        # xp.Trace opens this scope and then starts the runtime. One left open aborts the thread that collects it.
+        self._replace(native.profiler, "scope_pusher", lambda _: _refuse)
         # These ask the runtime which device plain "xla" means, before any kernel is chosen.
         for owner, name in ((torch.Tensor, "to"), (torch, "tensor"), (torch, "as_tensor")):
             self._replace(owner, name, _unless_to_the_device)
