@@ -68,6 +68,13 @@ if not models:
     assert run_advised_line(kernel, cell).stderr == ""
 
 
+def test_restoring_a_deleted_alias_leaves_the_model_as_it_came_back(kernel):
+    kernel.run("model = alias = nn.Linear(4, 1)")
+    cell = kernel.run("%%tpu_train\nalias.head = nn.Linear(1, 1)\ndel alias\nheads = [model.head]")
+    run_advised_line(kernel, cell)
+    assert kernel.value("heads[0] is model.head, 'alias' in globals()") == (True, False)
+
+
 def test_out_adds_up_and_a_typo_loses_nothing(kernel):
     kernel.run("seen = []")
     kernel.run("%%tpu_train --out a --out b\na, b, c = 1, 2, 3")

@@ -113,7 +113,14 @@ class Results(Mapping[str, Any]):
     def named(self, names: Iterable[str]) -> list[int]:
         """`learner` names `learner.model` too."""
         wanted = set(names)
-        return [at for at, entry in self.listed() if wanted & {*entry.names, *map(variable_of, entry.names)}]
+        # A name that the cell deleted or reused no longer means an input that is up to date already.
+        still_meant = wanted - {name for _, entry in self.listed() if entry.group is None for name in entry.names}
+        return [
+            at
+            for at, entry in self.listed()
+            if (still_meant if entry.group in self._settled else wanted)
+            & {*entry.names, *map(variable_of, entry.names)}
+        ]
 
     def _room(self) -> float:
         return MemoryGauge().read().available * _SHARE_OF_RAM
