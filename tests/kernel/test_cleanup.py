@@ -94,7 +94,7 @@ def test_nothing_is_left_after_the_launcher_is_killed(kernel):
     assert kernel.value("again") == 1
 
 
-@pytest.mark.parametrize("ending", ["restart", "kill", "kill both"])
+@pytest.mark.parametrize("ending", ["restart", "kill", "kill both", "kill both in mid clean-up"])
 def test_nothing_outlives_the_kernel(new_kernel, ending):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 1")
@@ -103,7 +103,11 @@ def test_nothing_outlives_the_kernel(new_kernel, ending):
     if ending == "restart":
         kernel.restart()
     else:
-        for pid in [kernel.pid, *(pids[-1:] if ending == "kill both" else [])]:
+        if ending == "kill both in mid clean-up":
+            launcher = kernel.launcher()
+            for process in (launcher, *launcher.children()):
+                process.suspend()
+        for pid in [kernel.pid, *(pids[-1:] if "both" in ending else [])]:
             os.kill(pid, signal.SIGKILL)
     until(lambda: not any(map(is_alive, pids)), "the workers to end", 60)
     expected = [kernel.pid] if ending == "restart" else []

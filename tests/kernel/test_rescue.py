@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import until
+from harness import IMPORTS, until
 
 # After n steps, the weight is exactly -n.
 GIVEN = """
@@ -134,6 +134,37 @@ step(model, optimizer)
 os.abort()
 """)
     assert "The last checkpoint, from step 3, has model" in cell.summary and keep(kernel) == -3
+
+
+def test_a_retry_that_gets_less_far_does_not_cost_the_first_attempts_weights(kernel):
+    cell, _ = kernel.fail(f"""%%tpu_train --retries 1
+assert tpu.attempt == 1{START}
+if tpu.rank == 0: os.abort()
+xm.rendezvous("end")
+""")
+    assert "An earlier attempt got further" in cell.summary and rescued_step(cell) == 3 and keep(kernel) == -3
+
+
+def test_a_fault_in_preparing_for_a_rescue_does_not_end_the_training(kernel):
+    cell = kernel.run(f"""%%tpu_train{START}
+class Odd(nn.Linear):
+    def state_dict(self):
+        return super().state_dict()
+tpu.checkpoint(1, model=model, odd=Odd(1, 1))
+step(model, optimizer)
+""")
+    assert "only tpu.resume can load" in cell.summary and kernel.value("model.weight.item()") == -4
+
+
+def test_a_restore_after_the_kernel_was_killed(new_kernel):
+    kernel = new_kernel()
+    kernel.run(f"{IMPORTS}{GIVEN}\n%tpu_setup --device cpu --cores 1")
+    cell = kernel.start(f"%%tpu_train{START}tpu.checkpoint(1, model=model)\ntime.sleep(999)")
+    kernel.until(lambda: list(kernel.directory.rglob("results.json")), during=cell)
+    kernel.restart(now=True)
+    kernel.run("%load_ext tpu_magic")
+    kernel.run("%tpu_runs --restore")
+    assert kernel.value("model.weight.item()") == -3
 
 
 def test_the_next_run_turns_the_button_into_its_line(kernel):

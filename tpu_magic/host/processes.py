@@ -36,6 +36,11 @@ def dying_with(parent: int) -> Iterator[None]:
         prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)
 
 
+def wake_when_orphaned() -> None:
+    """Our parent may die while it has us suspended, and then its clean-up is ours to finish."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)
+
+
 def stat_fields(path: str) -> list[str]:
     """The fields of a /proc stat file from the state onwards; none if the task is gone."""
     try:

@@ -22,10 +22,20 @@ class Harvest:
         # The newest that the run has written or resumed from, and what tells it from the one before.
         self.checkpoint: Path | None = None
         self.progress: str | None = None
+        self.manifest: Manifest | None = None
+        # Of the attempts that were retried, the one that got furthest.
+        self._earlier = Manifest()
+        self.is_from_an_earlier_attempt = False
         self.start_attempt()
 
     def start_attempt(self) -> None:
-        self.manifest: Manifest | None = None
+        if last := self.manifest:
+            # What lies in memory has gone with its attempt.
+            if last.has_model and last.step > self._earlier.step and all(e.place == "disk" for e in last.entries):
+                last, self._earlier = self._earlier, last
+            with contextlib.suppress(OSError):
+                (self._folder / last.file).unlink()
+        self.manifest = None
         self.steps_at_checkpoint = 0
         # About a resume that no step followed.
         self.nothing_left = ""
@@ -52,10 +62,13 @@ class Harvest:
                         Results(self._folder, self._of_checkpoint).save()
 
     def results(self, shipment: Shipment, memory: int, *, succeeded: bool) -> Results:
-        """Those of the last attempt. If it failed and gave no model, those of the last checkpoint."""
+        """Those of the last attempt. If that failed, those of the last checkpoint or of an attempt that got further."""
         manifest = self.manifest or Manifest()
         if not succeeded and not manifest.has_model and self._of_checkpoint and self._of_checkpoint.has_model:
             manifest = self._of_checkpoint
+        has_got_less_far = self.checkpoint is None and manifest.step < self._earlier.step
+        if not succeeded and self._earlier.has_model and (has_got_less_far or not manifest.has_model):
+            manifest, self.is_from_an_earlier_attempt = self._earlier, True
         is_in_memory = any(entry.place == "memory" for entry in manifest.entries)
         results = Results(self._folder, manifest, open(os.dup(memory), "rb") if is_in_memory else None)
         if numbers := sorted({number for entry in manifest.entries for number in (*entry.nodes, *entry.changed)}):

@@ -49,7 +49,7 @@ class Runner:
         open_screen: Callable[[], Screen],
         offer_button: Callable[[str], None] | None = None,
     ) -> None:
-        """`offer_button` shows `Keep the weights` for a run. Without it there is no notebook to put results in."""
+        """`offer_button` shows `Keep the weights` for a run."""
         self._session, self._request, self._open_screen = session, request, open_screen
         self._options, self._offer_button = request.options, offer_button
         self._layout = layout_for(session.host, self._options.cores) if self._options.cores else session.layout
@@ -198,7 +198,8 @@ class Runner:
             progress = (ending.status, cause.code, steps, harvest.progress, reporter.is_attended)
             self._again = ending.button == Button.RETRY or (ending.button is None and policy.wants_another(*progress))
             # Short of RAM, a copy of the weights could take the kernel down.
-            return not self._again and cause.code != "host-oom"
+            is_at_stake = not self._again or (attempt.steps > 0 and harvest.checkpoint is None)
+            return is_at_stake and cause.code != "host-oom"
 
         with contextlib.closing(attempt.sampler):
             ending = attempt.watch(interrupted, wants_rescue)
@@ -223,6 +224,8 @@ class Runner:
             reporter.warn(trouble)
         is_safe = not results.manifest.lost_matters and not trouble
         if not is_clean or (run.status == "stopped" and not self._harvest.has_all):
+            if self._harvest.is_from_an_earlier_attempt:
+                self._facts.append("An earlier attempt got further than the last, so its results are kept.")
             self._facts += rescue_facts(run.id, results)
             if results.manifest.has_model and self._offer_button and reporter.is_attended:
                 with reporter.tolerating("drawing"):

@@ -13,6 +13,7 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.transfer.ambient import random_states, restore_random_states
 from tpu_magic.transfer.models import is_model
+from tpu_magic.transfer.store import Manifest
 from tpu_magic.wire import board as b
 from tpu_magic.wire.checkpoint_files import add_checkpoint, newest_first, next_path, series_folder, shards_of
 from tpu_magic.worker import checkpoint_shards, state
@@ -112,7 +113,11 @@ class Checkpoints:
         # Only as many cores as wrote them can put such shards together.
         can_stand_alone = not contents["sharded"] or seat.world_size == 1
         if series.is_news(stateful):
-            seat.state(Delivery).deliver_hollow(stateful if can_stand_alone else {}, series.number)
+            try:
+                seat.state(Delivery).deliver_hollow(stateful if can_stand_alone else {}, series.number)
+            except Exception as error:  # the objects' own methods run, and the checkpoint is whole without this
+                seat.notify(f"If the cores die, only tpu.resume can load their checkpoint: {error!r}")
+                seat.emit("hollow", manifest=Manifest().as_json())
         position = repr(contents["position"])[:100]
         progress = repr((series.number, position, contents["steps"], contents["cores"][0]["loaders"]))
         steps = {"steps": contents["steps"], "own_steps": seat.slot[b.STEPS]}

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from tpu_magic.host.processes import adopt_orphans, descendants, kill_family, kill_until_gone
+from tpu_magic.host.processes import adopt_orphans, descendants, kill_family, kill_until_gone, wake_when_orphaned
 from tpu_magic.limits import Limits
 from tpu_magic.transfer.ambient import restore_random_states
 from tpu_magic.transfer.moves import follow_moves
@@ -54,6 +54,7 @@ def prepare() -> None:
 
 def run_job(job: Job, channels: Channels, environment: dict[str, str], launcher: int) -> None:
     adopt_orphans()
+    wake_when_orphaned()
     mailboxes = [memory_file("shards") for _ in channels.streams]
     body = Attempt(job, channels, b.Board(channels.board), mailboxes).seat(job.layout.cores)
     move_in([body])

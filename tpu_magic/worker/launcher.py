@@ -12,7 +12,9 @@ import socket
 import traceback
 from collections.abc import Iterable
 
-from tpu_magic.host.processes import adopt_orphans, descendants, dying_with, kill_until_gone
+import psutil
+
+from tpu_magic.host.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
 from tpu_magic.limits import Limits
 from tpu_magic.wire.channels import DUMP_SIGNAL, Channels
 from tpu_magic.wire.job import Job
@@ -107,10 +109,15 @@ class _Launcher:
             finally:
                 os._exit(1)
         channels.close()
-        self._link.send(("started", (pid, written)))
-        while (code := _reap().get(pid)) is None:
-            if self._wait():
-                raise EOFError  # the kernel says nothing during a job, so it has closed the socket
+        try:
+            self._link.send(("started", (pid, written)))
+            while (code := _reap().get(pid)) is None:
+                if self._wait():
+                    raise EOFError  # the kernel says nothing during a job, so it has closed the socket
+        except (EOFError, BrokenPipeError):
+            # The job goes last: whatever ended the kernel may end us next, and then the job cleans up.
+            kill_family(psutil.Process(pid), Limits.release)
+            raise
         _end_descendants()
         self._link.send(("ended", code))
 
