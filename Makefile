@@ -60,6 +60,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.dev
 	$(VENV)/bin/python scripts/write_troubleshooting.py
@@ -69,7 +70,7 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py --cycles $(CYCLES)
-	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/kernel/test_differential.py
+	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/transfer/test_differential.py
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools

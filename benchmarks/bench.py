@@ -18,8 +18,8 @@ GIB = 2**30
 # The peer: the stock xmp.spawn on the same virtual cores, with none of our hooks.
 BARE = """
 import multiprocessing
-from tpu_magic.wire.job import Layout
-from tpu_magic.xla import virtual
+from tpu_magic.protocol.job import Layout
+from tpu_magic.backends.xla import virtual
 def entry(index):
     together.wait()  # or one process of the pool could take two turns
     work(index)
@@ -53,10 +53,14 @@ def work(index):
 # All that we add to one step, around calls that do nothing.
 HOOKS = """%%tpu_train --cores 2 --out cost
 from tpu_magic.worker.seat import current
-from tpu_magic.xla import hooks
+from tpu_magic.backends.xla import hooks
 def nothing(*args, **kwargs): pass
 hooks.implementations["all_reduce"] = nothing
-backward, marker = hooks._watch_backward(nothing), hooks._watch_marker(nothing)
+from tpu_magic.patching import wrap
+hooks.backward = hooks.marker = nothing
+wrap(f"{hooks.__name__}:backward", hooks._backward)
+wrap(f"{hooks.__name__}:marker", hooks._step_marker)
+backward, marker = hooks.backward, hooks.marker
 counted = torch.compiler.disable(hooks._count_step)
 loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
 optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), current()

@@ -39,7 +39,7 @@ import torch_xla.distributed.xla_multiprocessing as xmp, torch_xla.distributed.p
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 del os.environ["TORCH_WARM_POOL"]
 """
-SESSION = "__import__('tpu_magic.session').session.current_session()"
+SESSION = "__import__('tpu_magic.run.session').run.session.current_session()"
 
 
 def until(condition, what="the condition", deadline=DEADLINE):

@@ -1,7 +1,5 @@
 """`tpu-magic`. Exit status: 0 fine, 1 a problem was found, 2 bad usage or unreadable input."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -10,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from tpu_magic import __version__
 from tpu_magic import options as flags
 from tpu_magic.errors import BadUsage, DiagnosedError
 from tpu_magic.options import Parser, RunOptions, SetupOptions, options_from
+from tpu_magic.version import __version__
 
 
 def _parser() -> Parser:
@@ -59,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        if session := sys.modules.get("tpu_magic.session"):
-            session.current_session().end_launcher()
+        if session := sys.modules.get("tpu_magic.run.session"):
+            session.current_session().host.close()
 
 
 def _print_error(error: DiagnosedError) -> None:
@@ -68,8 +66,8 @@ def _print_error(error: DiagnosedError) -> None:
 
 
 def _setup(parsed: argparse.Namespace) -> int:
-    from tpu_magic.session import current_session
-    from tpu_magic.setup.flow import Setup
+    from tpu_magic.run.session import current_session
+    from tpu_magic.run.setup import Setup
     from tpu_magic.views.checklist import Checklist
 
     Setup(current_session(), options_from(SetupOptions, parsed), Checklist()).run()
@@ -77,11 +75,11 @@ def _setup(parsed: argparse.Namespace) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.plan import Notebook, check_sendable
+    from tpu_magic.run.request import Notebook, check_sendable
     from tpu_magic.run.runner import Runner
     from tpu_magic.run.script import script_request
-    from tpu_magic.session import current_session
-    from tpu_magic.setup.flow import Setup
+    from tpu_magic.run.session import current_session
+    from tpu_magic.run.setup import Setup
     from tpu_magic.views.checklist import Checklist
     from tpu_magic.views.screen import PlainScreen
 
@@ -99,15 +97,15 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _runs(parsed: argparse.Namespace) -> int:
-    from tpu_magic.record.browse import show_runs
+    from tpu_magic.run.past_runs import show_runs
 
     print(show_runs(parsed.id, parsed.export)["text/plain"])
     return 0
 
 
 def _check(parsed: argparse.Namespace) -> int:
-    from tpu_magic.notebook.check import check_notebook, migrate
-    from tpu_magic.notebook.files import read_notebook
+    from tpu_magic.check.check import check_notebook, migrate
+    from tpu_magic.check.files import read_notebook
 
     notebook = read_notebook(parsed.notebook)
     checked = check_notebook(notebook)
@@ -124,17 +122,18 @@ def _check(parsed: argparse.Namespace) -> int:
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
-    from tpu_magic.setup.doctor import examine
+    from tpu_magic.run.doctor import examine
+    from tpu_magic.run.session import Session
 
     if not parsed.root.is_dir():
         raise BadUsage(f"--root {parsed.root} is not a folder. Give one that holds sys/ and dev/.")
-    health = examine(parsed.root.resolve())
+    health = examine(Session(parsed.root.resolve()))
     print(json.dumps(asdict(health), indent=2) if parsed.json else health)
     return bool(health.findings)
 
 
 def _explain(parsed: argparse.Namespace) -> int:
-    from tpu_magic.diagnosis.logfile import diagnose_file
+    from tpu_magic.check.logfile import diagnose_file
 
     diagnosis = diagnose_file(parsed.file)
     print(diagnosis or "This log shows no known fault.")

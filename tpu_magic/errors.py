@@ -1,7 +1,5 @@
 """The exceptions that users see."""
 
-from __future__ import annotations
-
 from tpu_magic.diagnosis.catalogue import Diagnosis
 
 

@@ -1,7 +1,5 @@
 """Every default deadline and threshold, each with its reason. Times are in seconds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tpu_magic.units import GIB
@@ -9,6 +7,8 @@ from tpu_magic.units import GIB
 
 @dataclass(frozen=True)
 class Limits:
+    """Tests replace it, to shorten minutes to seconds."""
+
     # A healthy TPU starts in well under a minute; libtpu's own metadata retries take about one.
     startup: float = 180
     # The ledgers have proven the deadlock by then; the wait only lets work in flight finish.

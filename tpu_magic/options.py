@@ -1,7 +1,5 @@
 """The flags of the magics and of the command line."""
 
-from __future__ import annotations
-
 import argparse
 import keyword
 import re
@@ -28,6 +26,8 @@ Shape = tuple[int, int]
 
 @dataclass(frozen=True)
 class SetupOptions:
+    """The flags of `%tpu_setup`."""
+
     device: str = "auto"
     cores: Shape | None = None
     version: str | None = None
@@ -40,6 +40,8 @@ class SetupOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The flags of `%%tpu_train` and `%tpu_run`."""
+
     mode: str = "auto"
     cores: Shape | None = None
     out: list[str] | None = None
@@ -62,6 +64,8 @@ class RunOptions:
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises BadUsage where argparse would exit."""
+
     def __init__(self, prog: str, **settings: Any) -> None:
         # Abbreviations would break as soon as a release adds a flag.
         super().__init__(prog, allow_abbrev=False, **{"add_help": False, **settings})

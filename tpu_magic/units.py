@@ -1,7 +1,5 @@
 """Durations, sizes and lists of cores, as people type and read them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

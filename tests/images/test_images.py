@@ -104,9 +104,9 @@ if tpu.attempt == 2:
 
 def plan_for_a_tpu(kernel):
     make_tpu(root := kernel.directory / "root")
-    kernel.run(f"%load_ext tpu_magic\n{SESSION}.root = __import__('pathlib').Path({str(root)!r})")
+    kernel.run(f"%load_ext tpu_magic\n{SESSION}.host.root = __import__('pathlib').Path({str(root)!r})")
     plan = kernel.run("%tpu_setup --dry-run").summary
-    kernel.run(f"{SESSION}.root = __import__('pathlib').Path('/')")
+    kernel.run(f"{SESSION}.host.root = __import__('pathlib').Path('/')")
     return plan
 
 

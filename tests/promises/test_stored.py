@@ -2,13 +2,17 @@
 
 import ast
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from harness import tpu_magic
 from promises.write_stored import DEFINITIONS, TRAIN
+
+from tpu_magic.ipython.variables import _Restorer
 
 STORED = Path(__file__).parent / "stored/d12435b"
 GOOD, BAD = "20261226-092339-9218", "20261226-092339-7f6f"
@@ -57,3 +61,11 @@ def test_saved_variables_of_format_1(kernel, home):
     )
     kernel.run("%%tpu_train\nagain = model(torch.ones(2)).item()")
     assert kernel.value("again") == 12
+
+
+def test_a_saved_function_may_name_a_module_that_has_moved():
+    class Moved:
+        def __reduce__(self):
+            return cloudpickle.cloudpickle.subimport, ("tpu_magic.wire.board",)
+
+    assert _Restorer(pickle.dumps(Moved()), [], dict.fromkeys).load().__name__ == "tpu_magic"

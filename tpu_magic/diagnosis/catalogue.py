@@ -1,13 +1,13 @@
 """One table of every diagnosis code, with its cause and its remedy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
+    """What the troubleshooting page says about one code."""
+
     area: str
     cause: str
     fix: str
@@ -257,6 +257,10 @@ class Diagnosis:
     fix: str
     cores: list[int] = field(default_factory=list)
     details: str = field(default="", repr=False)
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
 
     def __str__(self) -> str:
         entry = CATALOGUE.get(self.code)

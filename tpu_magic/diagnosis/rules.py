@@ -1,7 +1,5 @@
 """Recognises known failures in a log, in linear time and bounded memory."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """What changed between the last good run and one that went wrong. Pure."""
 
-from __future__ import annotations
-
 import difflib
 
 from tpu_magic.record.store import Record

@@ -1,7 +1,5 @@
 """The notebook's objects that a run's results refer to, held so that `del` still frees them."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Mapping
@@ -9,6 +7,8 @@ from typing import Any
 
 
 class Originals:
+    """The notebook's objects that results refer to, held only while the notebook has them."""
+
     def __init__(self) -> None:
         self._weak: dict[Any, weakref.ref[Any]] = {}
         # Lists and dicts cannot be referred to weakly. By id, each with its keys; holders before what they hold.

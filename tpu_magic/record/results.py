@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tpu_magic.host.memory import MemoryGauge
-from tpu_magic.host.platform import make_private_folder
+from tpu_magic.machine.files import make_private_folder, replacing
+from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.record.originals import Originals
+from tpu_magic.record.store import MANIFEST
 from tpu_magic.transfer.models import unwrapped
 from tpu_magic.transfer.result_loader import Loader, Policy
 from tpu_magic.transfer.store import FORMAT, Entry, Manifest, Source, as_variable, variable_of
 
-_MANIFEST = "results.json"
 # Of the free RAM, what results may take. The notebook needs the rest to use them.
 _SHARE_OF_RAM = 0.8
 
@@ -55,29 +55,27 @@ class Results(Mapping[str, Any]):
     def read(cls, folder: Path) -> Results:
         """Raises ValueError for results that are there and cannot be read."""
         try:
-            if (folder / _MANIFEST).stat().st_uid != os.geteuid() and os.geteuid() != 0:
+            if (folder / MANIFEST).stat().st_uid != os.geteuid() and os.geteuid() != 0:
                 raise ValueError("they belong to another user, and loading them would run that user's code")
-            data = json.loads((folder / _MANIFEST).read_bytes())
+            data = json.loads((folder / MANIFEST).read_bytes())
             if data["format"] != FORMAT:
                 raise ValueError(f"they have format {data['format']}, from a newer tpu_magic")
             return cls(folder, Manifest.from_json(data))
         except (FileNotFoundError, NotADirectoryError):
             return cls(folder)
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"{folder / _MANIFEST} cannot be read ({type(error).__name__})") from None
+            raise ValueError(f"{folder / MANIFEST} cannot be read ({type(error).__name__})") from None
 
     def save(self) -> None:
         """Lets a later kernel find them. Raises OSError."""
         make_private_folder(self.folder)
-        draft = self.folder / f"{_MANIFEST}.part"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(self.manifest.as_json(), file)
-        draft.replace(self.folder / _MANIFEST)
+        with replacing(self.folder / MANIFEST) as file:
+            file.write(json.dumps(self.manifest.as_json()).encode())
 
     def remove_other_files(self) -> None:
         with contextlib.suppress(OSError):
             for path in self.folder.iterdir():
-                if not self.manifest.entries or path.name not in (_MANIFEST, self.manifest.file):
+                if not self.manifest.entries or path.name not in (MANIFEST, self.manifest.file):
                     path.unlink()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -234,7 +232,7 @@ class Results(Mapping[str, Any]):
 
     def _fill_from_checkpoint(self, loader: Loader, positions: list[int]) -> None:
         if self.manifest.checkpoint:
-            from tpu_magic.worker.checkpoint_reading import fill_hollow  # it needs torch
+            from tpu_magic.checkpoints.reading import fill_hollow  # it needs torch
 
             loaded = ((self.manifest.entries[at].keyword, loader.loaded[at].value) for at in sorted(positions))
             fill_hollow(Path(self.manifest.checkpoint), {keyword: value for keyword, value in loaded if keyword})

@@ -1,7 +1,5 @@
 """Masks tokens in text that is meant for other people's eyes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 

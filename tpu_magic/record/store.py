@@ -1,7 +1,5 @@
 """Reads and prunes the records of past runs."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -13,14 +11,14 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.errors import BadUsage
-from tpu_magic.host.platform import home
-from tpu_magic.host.processes import is_alive
+from tpu_magic.machine.platform import home
+from tpu_magic.machine.processes import is_alive
 from tpu_magic.units import GIB
 
 FORMAT = 1
 MOST_RUNS = 50
 MOST_BYTES = GIB
-RESULTS = "results"
+RESULTS, MANIFEST = "results", "results.json"
 MOST_RESULTS = 20
 # Of the room that the disk would have without them, what older runs' results may take.
 _SHARE_FOR_RESULTS = 0.25
@@ -29,6 +27,8 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
 @dataclass
 class Record:
+    """A run, as its folder on disk describes it."""
+
     id: str
     directory: Path
     # A run's own statuses, or "running", "killed" (its kernel died) or "damaged".
@@ -61,7 +61,7 @@ class Record:
 
     @property
     def has_results(self) -> bool:
-        return (self.directory / RESULTS / "results.json").exists()
+        return (self.directory / RESULTS / MANIFEST).exists()
 
     def log_tails(self, lines: int) -> dict[str, str]:
         tails = {}

@@ -1,7 +1,5 @@
 """Writes a run's record as the run goes, so that it outlives the kernel."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math
@@ -13,13 +11,13 @@ from dataclasses import asdict
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
-from tpu_magic.host.platform import make_private_folder
-from tpu_magic.host.processes import identity
+from tpu_magic.machine.files import make_private_folder, open_private, replacing
+from tpu_magic.machine.processes import identity
+from tpu_magic.protocol.outcome import Run
+from tpu_magic.protocol.snapshot import Snapshot
 from tpu_magic.record.secrets import MASK, masked, secret_values
 from tpu_magic.record.store import FORMAT, prune
-from tpu_magic.run.outcome import Run
-from tpu_magic.watch.series import Series
-from tpu_magic.watch.snapshot import Snapshot
+from tpu_magic.watch.curves import Curve
 from tpu_magic.watch.verdict import grouped_stacks
 
 _SAVE_EVERY = 2.0
@@ -35,7 +33,7 @@ class Recorder:
         self._secrets = secret_values(os.environ)
         self._started, self._saved_at = time.time(), 0.0
         self._timeline: deque[tuple[float, str]] = deque(maxlen=500)
-        self._ram = Series(capacity=500)
+        self._ram = Curve(capacity=500)
         self._progress: dict[str, Any] = {}
         self._log_sizes: dict[str, int] = {}
         self.trouble = ""
@@ -56,10 +54,9 @@ class Recorder:
     def mark(self, text: str) -> None:
         self._timeline.append((round(time.time() - self._started, 2), text))
 
-    def log(self, rank: int | None, data: bytes) -> None:
+    def log(self, name: str, data: bytes) -> None:
         for secret in self._secrets:  # now, because whoever exports the record may have another environment
             data = data.replace(secret.encode(errors="replace"), MASK.encode())
-        name = "cell" if rank is None else f"core-{rank}"
         room = max(0, _LOG_PART - self._log_sizes.get(f"{name}.log", 0))
         with self._writing():
             self._append(f"{name}.log", data[:room])
@@ -70,7 +67,7 @@ class Recorder:
 
     def _append(self, name: str, data: bytes) -> None:
         if data:
-            with open(self._run.directory / name, "ab", opener=_private) as file:
+            with open_private(self._run.directory / name, "ab") as file:
                 file.write(data)
             self._log_sizes[name] = self._log_sizes.get(name, 0) + len(data)
 
@@ -129,11 +126,5 @@ class Recorder:
         text = masked(
             json.dumps(record), [json.dumps(secret)[1:-1] for secret in self._secrets if not secret.isdigit()]
         )
-        draft = self._run.directory / "run.json.part"
-        with open(draft, "w", opener=_private) as file:
-            file.write(text)
-        draft.replace(self._run.directory / "run.json")
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+        with replacing(self._run.directory / "run.json") as file:
+            file.write(text.encode())

@@ -1,1 +1,1 @@
-"""The kernel's side of a run: the launcher, the attempts and their outcome."""
+"""The life of a run and of a setup, as the kernel leads them. Start with `runner.py`."""

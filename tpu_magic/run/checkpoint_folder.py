@@ -1,19 +1,18 @@
 """Where a run's checkpoints go and come from, settled before it starts."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tpu_magic.checkpoints.files import all_checkpoints, newest_first
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, RunError
-from tpu_magic.host.platform import home, make_private_folder
-from tpu_magic.host.processes import identity, is_alive
+from tpu_magic.machine.files import make_private_folder
+from tpu_magic.machine.platform import home
+from tpu_magic.machine.processes import identity, is_alive
 from tpu_magic.options import RunOptions
-from tpu_magic.wire.checkpoint_files import all_checkpoints
 
 _SET_ASIDE = "set-aside-"
 
@@ -96,10 +95,22 @@ def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
         notice = f"--name {options.name} has checkpoints of its own. To go on from those, leave --resume-from out."
         return notice if options.resume_from else ""
     above = (parent / ".tpu_magic" / "checkpoints" / options.name for parent in Path.cwd().parents)
-    others = [earlier] * bool(earlier) + list(above) * ("TPU_MAGIC_HOME" not in os.environ)
+    others = [earlier] if "TPU_MAGIC_HOME" in os.environ else [earlier, *above]
     if options.resume_from or not (other := next((path for path in others if path and all_checkpoints(path)), None)):
         return ""
     return (
         f"--name {options.name} starts at 0 in {folder}, since the working directory or TPU_MAGIC_HOME has changed. "
         f"To go on from its earlier checkpoints, add `--resume-from {other}`."
     )
+
+
+def resume_hint(options: RunOptions, newest: Path | None) -> str:
+    """For a run that did not succeed. `newest` is the last checkpoint that it wrote or read."""
+    if options.name and not newest:
+        newest = next(iter(newest_first(named_folder(options.name))), None)
+    if not newest:
+        return ""
+    flags = " without --start-over" if options.start_over else ""
+    flags += " without --resume-from" if options.resume_from else ""
+    how = f"Running the cell again{flags} resumes from it." if options.name else "With --name, a new run would resume."
+    return f"The last checkpoint is {newest}. {how}"

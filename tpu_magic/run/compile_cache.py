@@ -1,10 +1,9 @@
 """The folder of compiled programs."""
 
-from __future__ import annotations
-
 import os
 
-from tpu_magic.host.platform import home, make_private_folder
+from tpu_magic.machine.files import make_private_folder
+from tpu_magic.machine.platform import home
 
 
 def compile_cache(limit: int) -> str:

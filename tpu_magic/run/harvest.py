@@ -1,22 +1,21 @@
 """What the cores of a run have sent that is worth keeping: results, and word of checkpoints."""
 
-from __future__ import annotations
-
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
+from tpu_magic.protocol import events as e
 from tpu_magic.record.results import Results
 from tpu_magic.transfer.inputs import Shipment
 from tpu_magic.transfer.store import Manifest
 
 
 class Harvest:
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-        self.expects_checkpoints = False
+    """Collects it over all attempts, and chooses at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._hollow: Manifest | None = None
         self._of_checkpoint: Manifest | None = None
         # The newest that the run has written or resumed from, and what tells it from the one before.
@@ -31,37 +30,36 @@ class Harvest:
     def start_attempt(self) -> None:
         if last := self.manifest:
             # What lies in memory has gone with its attempt.
-            if last.has_model and last.step > self._earlier.step and all(e.place == "disk" for e in last.entries):
+            if last.has_model and last.step > self._earlier.step and all(x.place == "disk" for x in last.entries):
                 last, self._earlier = self._earlier, last
             with contextlib.suppress(OSError):
                 (self._folder / last.file).unlink()
         self.manifest = None
         self.steps_at_checkpoint = 0
         # About a resume that no step followed.
-        self.nothing_left = ""
+        self.nothing_left: e.NothingLeft | None = None
 
     @property
     def has_all(self) -> bool:
         return self.manifest is not None and self.manifest.is_complete
 
-    def absorb(self, event: dict[str, Any]) -> None:
-        match event["kind"]:
-            case "results" if not self.has_all:
-                self.manifest = Manifest.from_json(event["manifest"])
-            case "hollow":
-                self._hollow = Manifest.from_json(event["manifest"])
-            # A cell with neither only loads a model.
-            case "nothing-left" if event["has_optimizer"] or self.expects_checkpoints:
-                self.nothing_left = event["message"]
-            case "checkpoint":
-                self.checkpoint, self.progress = Path(event["path"]), event["progress"]
-                self.steps_at_checkpoint = event["own_steps"]
+    def absorb(self, event: e.Event) -> None:
+        match event:
+            case e.ResultsWritten(is_hollow=True):
+                self._hollow = Manifest.from_json(event.manifest)
+            case e.ResultsWritten() if not self.has_all:
+                self.manifest = Manifest.from_json(event.manifest)
+            case e.NothingLeft() if event.has_optimizer or not self.nothing_left:
+                self.nothing_left = event
+            case e.Checkpointed():
+                self.checkpoint, self.progress = Path(event.path), event.progress
+                self.steps_at_checkpoint = event.own_steps
                 if self._hollow:
-                    self._of_checkpoint = replace(self._hollow, checkpoint=event["path"], step=event["steps"])
+                    self._of_checkpoint = replace(self._hollow, checkpoint=event.path, step=event.series_steps)
                     with contextlib.suppress(OSError):  # now, in case the kernel dies
                         Results(self._folder, self._of_checkpoint).save()
 
-    def results(self, shipment: Shipment, memory: int, *, succeeded: bool) -> Results:
+    def results(self, shipment: Shipment, memory: BinaryIO | None, *, succeeded: bool) -> Results:
         """Those of the last attempt. If that failed, those of the last checkpoint or of an attempt that got further."""
         manifest = self.manifest or Manifest()
         if not succeeded and not manifest.has_model and self._of_checkpoint and self._of_checkpoint.has_model:
@@ -69,8 +67,7 @@ class Harvest:
         has_got_less_far = self.checkpoint is None and manifest.step < self._earlier.step
         if not succeeded and self._earlier.has_model and (has_got_less_far or not manifest.has_model):
             manifest, self.is_from_an_earlier_attempt = self._earlier, True
-        is_in_memory = any(entry.place == "memory" for entry in manifest.entries)
-        results = Results(self._folder, manifest, open(os.dup(memory), "rb") if is_in_memory else None)
+        results = Results(self._folder, manifest, memory)
         if numbers := sorted({number for entry in manifest.entries for number in (*entry.nodes, *entry.changed)}):
             nodes = shipment.nodes()
             results.originals.update({number: nodes[number] for number in numbers})

@@ -1,39 +1,5 @@
-"""What is known about a run."""
+"""A pickle of a `Run` from an earlier release looks for its classes here."""
 
-from __future__ import annotations
+from tpu_magic.protocol.outcome import CoreSummary, Run
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
-
-from tpu_magic.diagnosis.catalogue import Diagnosis
-
-Status = Literal["running", "succeeded", "failed", "hung", "stopped"]
-
-
-@dataclass(frozen=True)
-class CoreSummary:
-    rank: int
-    pid: int
-    steps: int
-    peak_ram: int
-
-
-@dataclass
-class Run:
-    """One run of a cell or script. `cores` and `metrics` are those of its last attempt."""
-
-    id: str
-    directory: Path
-    status: Status = "failed"
-    attempts: int = 0
-    diagnosis: Diagnosis | None = None
-    warnings: list[Diagnosis] = field(default_factory=list)
-    cores: list[CoreSummary] = field(default_factory=list)
-    metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
-    name: str | None = None
-    results: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"results": {}, **state})  # one that an earlier release has saved has none
+__all__ = ["CoreSummary", "Run"]

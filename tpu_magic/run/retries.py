@@ -1,20 +1,27 @@
-"""Whether a failed attempt is followed by another without anybody asking. Pure."""
-
-from __future__ import annotations
+"""Whether a failed attempt is followed by another. Pure."""
 
 from tpu_magic.options import RunOptions
+from tpu_magic.protocol.outcome import Button, Ending
 
 # Faults of the machine or the runtime. The user's own exception, or a lack of memory, would only come again.
 _TRANSIENT = ("core-crashed", "device-busy", "unknown")
 
 
 class RetryPolicy:
+    """Counts one run's attempts, and whether they get any further."""
+
     def __init__(self, options: RunOptions, most_fruitless: int) -> None:
         self._options, self._most_fruitless = options, most_fruitless
         self._left = options.retries or int(options.on_hang == "retry")
         self._checkpoint: str | None = None
         self._most_steps, self._fruitless = -1, 0
         self.gave_up = False
+
+    def follows(self, ending: Ending, steps: int, checkpoint: str | None, attended: bool) -> bool:
+        """Whether another attempt does. A click decides, if there was one."""
+        if ending.button or not ending.diagnosis:
+            return ending.button == Button.RETRY
+        return self.wants_another(ending.status, ending.diagnosis.code, steps, checkpoint, attended)
 
     def wants_another(self, status: str, code: str, steps: int, checkpoint: str | None, attended: bool) -> bool:
         """`checkpoint` names the newest, and `steps` are those that the attempt made after it."""

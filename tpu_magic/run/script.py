@@ -1,15 +1,13 @@
 """Reads a script as Python would."""
 
-from __future__ import annotations
-
 import ast
 import os
 import tokenize
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.options import RunOptions
-from tpu_magic.run.plan import Notebook, Request
-from tpu_magic.wire.job import Program
+from tpu_magic.protocol.job import Program
+from tpu_magic.run.request import Notebook, Request
 
 
 def script_request(script: str, arguments: list[str], options: RunOptions, notebook: Notebook) -> Request:

@@ -1,7 +1,5 @@
 """State that a cell relies on without naming it: loggers, warning filters, random state, default dtype."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import multiprocessing
@@ -14,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from tpu_magic.wire.frames import is_library
+from tpu_magic.protocol.frames import is_library
 
 # The kernel's own loggers.
 _NOT_THE_USERS = ("IPKernelApp", "TerminalIPythonApp", "traitlets", "tornado", "ipykernel", "Comm", "Colab")
@@ -22,6 +20,8 @@ _NOT_THE_USERS = ("IPKernelApp", "TerminalIPythonApp", "traitlets", "tornado", "
 
 @dataclass
 class _Handler:
+    """Enough of a logging handler to build it again."""
+
     # "stdout", "stderr", the path of a file, or None for a handler that discards.
     destination: str | None
     level: int
@@ -31,6 +31,8 @@ class _Handler:
 
 @dataclass
 class _Logger:
+    """Enough of a logger to set it up again."""
+
     name: str
     level: int
     propagate: bool
@@ -41,6 +43,8 @@ class _Logger:
 
 @dataclass
 class Ambient:
+    """The notebook's settings that no variable holds."""
+
     loggers: list[_Logger]
     logging_floor: int
     warning_filters: list[tuple[Any, ...]]
@@ -144,7 +148,7 @@ def _describe_handler(handler: logging.Handler) -> _Handler:
         destination = "stdout"
     try:
         pickled = cloudpickle.dumps((handler.formatter, handler.filters))
-    except Exception:
+    except Exception:  # whatever the objects' own methods raise
         pickled = b""
     return _Handler(destination, handler.level, pickled)
 

@@ -1,7 +1,5 @@
 """Fills a memory file about as fast as memory is copied: into huge pages, from a few threads."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

@@ -40,6 +40,8 @@ class Root:
 
 @dataclass
 class Changes:
+    """Which inputs a cell has changed."""
+
     # Roots that share a changed object change together. Each group's number is its place here.
     groups: list[list[Root]] = field(default_factory=list)
     # By node: the group that brings it up to date, or None if it is as it was.
@@ -47,6 +49,8 @@ class Changes:
 
 
 class _Checksum(Packed):
+    """Sums a pickle up without keeping it."""
+
     def __init__(self, is_written: IsWritten) -> None:
         super().__init__()
         self._is_written = is_written
@@ -156,6 +160,8 @@ class Baseline:
 
 
 class _Collector(Pickler):
+    """Pickles only to number the objects."""
+
     def wants_global(self, name: str) -> bool:
         return False
 

@@ -1,7 +1,5 @@
 """The notebook's names on their way to the cores."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io
@@ -13,7 +11,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
-from tpu_magic.transfer.names import nested_code
+from tpu_magic.source.names import nested_code
 from tpu_magic.transfer.nodes import Table, nodes_read, nodes_written, with_definitions
 from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
 from tpu_magic.transfer.pickling import Pickler, Unpickler
@@ -50,12 +48,16 @@ class Shipment:
 
 
 class _Refused(Exception):
+    """An input that would pickle, and then be wrong on a core."""
+
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason)
         self.fix = fix
 
 
 class _InputPickler(Pickler):
+    """Also follows the globals that a function reads."""
+
     def __init__(self, target: Packed, namespace: Mapping[str, Any], hidden: Container[str]) -> None:
         super().__init__(target, namespace)
         self._hidden = hidden
@@ -119,7 +121,7 @@ def pack_inputs(
         pickler.assigned, known = needed[name], len(pickler.helpers_read)
         try:
             pickler.dump(namespace[name])
-        except Exception as error:
+        except Exception as error:  # whatever the objects' own methods raise
             raise _cannot_send(name, pickler.helpers_read[known:], pickler, error) from None
     values = {name: namespace[name] for name in (*names, *pickler.helpers_read)}
     definitions = list(pickler.definitions)
@@ -141,7 +143,7 @@ def _cannot_send(name: str, helpers_read: list[str], failed: _InputPickler, erro
             _OwnPartPickler(Packed(budget, failed.target.copies), failed.namespace, ()).dump(
                 failed.namespace[candidate]
             )
-        except Exception as own_error:
+        except Exception as own_error:  # whatever the objects' own methods raise
             subject, error = f"`{candidate}`, which `{name}` uses,", own_error
             break
     if isinstance(error, TooLarge):
@@ -178,7 +180,7 @@ def load_inputs(fd: int, namespace: dict[str, Any]) -> Shipment:
     for name in parcel.note:
         try:
             namespace[name] = unpickler.load()
-        except Exception as error:
+        except Exception as error:  # whatever the objects' own methods raise
             message = f"`{name}` could not be rebuilt on the cores: {type(error).__name__}: {error}"
             raise RunError(finding("cannot-send", message)) from error
     named, definitions, submodules = unpickler.load()

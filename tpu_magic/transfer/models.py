@@ -1,7 +1,5 @@
 """Models, optimizers and schedulers: where they are held, and what they are without their wrappers."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -115,3 +113,10 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def find_models(values: Mapping[str, Any], most: float = float("inf")) -> list[tuple[str, Any]]:
     return [(path, value) for path, value in reachable(values, most) if is_model(value)]
+
+
+def parameters_of(value: Any) -> list[Any]:
+    """Of a model or an optimizer; anything else has none."""
+    if is_optimizer(value):
+        return [parameter for group in value.param_groups for parameter in group["params"]]
+    return list(value.parameters()) if is_model(value) else []

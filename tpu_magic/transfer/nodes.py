@@ -3,8 +3,6 @@
 A pickler and its unpickler number the objects of one stream alike. A node is such an object that can change.
 """
 
-from __future__ import annotations
-
 import enum
 import pathlib
 from collections.abc import Iterable

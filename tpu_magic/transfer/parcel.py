@@ -1,7 +1,5 @@
 """A memory file of pickles whose large buffers lie beside them, ready to be mapped."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os
@@ -19,6 +17,8 @@ _TRAILER = struct.Struct("Q")
 
 
 class TooLarge(Exception):
+    """The pickle has outgrown its budget."""
+
     def __init__(self, needed: int) -> None:
         self.needed = needed
 

@@ -1,7 +1,5 @@
 """Gives one of the notebook's objects the state of its copy on a core, in a way that can be undone."""
 
-from __future__ import annotations
-
 import contextlib
 import copyreg
 import sys

@@ -1,7 +1,5 @@
 """The pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import io
@@ -16,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from tpu_magic.transfer.names import global_reads
+from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
 
 _CACHED: Any = type(functools.cache(len))
@@ -28,6 +26,8 @@ def supplied(key: Any) -> Any:
 
 
 class Supplied:
+    """Stands in a pickle for an object that the loading side has."""
+
     def __init__(self, key: Any) -> None:
         self.key = key
 
@@ -36,6 +36,8 @@ class Supplied:
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads a pickle of ours. `supply` gives the objects that it left out."""
+
     def __init__(
         self, stream: bytes, buffers: Iterable[Any], supply: Callable[[Any], Any], *, shared: bool = True
     ) -> None:

@@ -48,12 +48,16 @@ node, set_state, unchanged, borrowed, definition, storage = map(_needs_a_loader,
 
 
 class Loaded(NamedTuple):
+    """One entry, rebuilt."""
+
     value: Any
     # Its objects, by the numbers under which other entries borrow them.
     objects: dict[int, Any]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads one entry, and asks the Loader for what it borrows."""
+
     def __init__(self, loader: Loader, source: Source, entry: Entry) -> None:
         buffers = (source.read(*place) for place in entry.buffers)
         super().__init__(io.BytesIO(source.read(*entry.stream)), buffers=buffers)
@@ -173,7 +177,7 @@ class Loader:
                 return known
         try:
             return self.load(position).objects[place]
-        except Exception as error:
+        except Exception as error:  # whatever the objects' own methods raise
             owner = self._manifest.entries[position].names[0]
             raise LookupError(f"it shares a part with `{owner}`, which failed with {error!r}") from error
 

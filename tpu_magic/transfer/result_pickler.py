@@ -1,7 +1,5 @@
 """Pickles one result. It is whole by itself, and says besides which of its parts the notebook has the originals of."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -75,6 +73,8 @@ class _Call:
 
 
 class _IntoSink(Packed):
+    """Writes large buffers out as they come, so that they are never all in RAM."""
+
     def __init__(self, sink: Sink) -> None:
         super().__init__()
         self.sink = sink

@@ -1,12 +1,10 @@
 """Writes results one after another: to the disk, or where that has no room, to RAM."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tpu_magic.host.memory import MemoryGauge
+from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.transfer.changes import Root
 from tpu_magic.transfer.parcel import TooLarge
 from tpu_magic.transfer.result_pickler import Context, ResultPickler
@@ -20,6 +18,8 @@ _SPARE_SHARE_OF_DISK, _SPARE_RAM = 0.25, 64 * MIB
 
 
 class ResultWriter:
+    """Writes each result to the first sink that has room, and lists it in the manifest."""
+
     def __init__(self, context: Context, sinks: Sequence[Sink], manifest: Manifest) -> None:
         self.context, self._sinks, self.manifest = context, sinks, manifest
         self._gauge = MemoryGauge()

@@ -1,7 +1,5 @@
 """What counts as data, and a pickler that brings it to the CPU. Saved variables name `_same` here."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import datetime
@@ -12,7 +10,6 @@ import pathlib
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,14 +29,6 @@ _LIBRARY_DATA = {
 }
 # Objects that the reader has too.
 Known = Sequence[Any]
-
-
-@dataclass
-class Report:
-    """What came back, and for each name that did not, why."""
-
-    returned: list[str] = field(default_factory=list)
-    left: dict[str, str] = field(default_factory=dict)
 
 
 def is_data(value: Any) -> bool:

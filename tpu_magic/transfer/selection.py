@@ -1,18 +1,16 @@
 """Lists all that a cell has made or changed, and decides what of it a success puts into the notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from tpu_magic.protocol.job import ResultRules
 from tpu_magic.transfer.changes import Baseline, Root
 from tpu_magic.transfer.inputs import Shipment
 from tpu_magic.transfer.models import ATOMS, find_models, is_model, unwrapped
 from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.results import is_code, is_data
 from tpu_magic.transfer.store import Entry, Role, as_variable, variable_of
-from tpu_magic.wire.job import ResultRules
 
 # Models first: they matter most if room or time runs out, and later results may be made of their layers.
 _ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "rebound", "deleted", "other")
@@ -21,6 +19,8 @@ _SEARCHED = 20_000
 
 
 class _Item(NamedTuple):
+    """A result that is yet to be written."""
+
     entry: Entry
     value: Any
     root: Root | None = None

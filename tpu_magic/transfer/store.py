@@ -49,6 +49,8 @@ class Entry:
 
 @dataclass
 class Manifest:
+    """The table of contents of a run's results."""
+
     entries: list[Entry] = field(default_factory=list)
     # What could not be kept at all, and why.
     lost: dict[str, str] = field(default_factory=dict)

@@ -1,7 +1,5 @@
 """Gives each thread of a process its own copy of a spawned function and all that it reaches."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """Reducers for the objects of torch that refuse to be pickled. Only for a process that has imported torch."""
 
-from __future__ import annotations
-
 import io
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Drawing. Views see only snapshots, runs and diagnoses."""
+"""Drawing, as HTML, text and widgets. Views see only snapshots, runs, records and diagnoses."""

@@ -1,13 +1,11 @@
 """A small line chart in SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from html import escape
 
+from tpu_magic.protocol.snapshot import Point
 from tpu_magic.views.text import number
-from tpu_magic.watch.snapshot import Point
 
 WIDTH, HEIGHT = 280, 64
 _MARGIN = 3

@@ -1,7 +1,5 @@
 """The checklist that setup ticks off."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator
@@ -59,7 +57,7 @@ class Checklist:
 
 
 def _line(mark: str, text: str, took: str) -> str:
-    return f"{mark} {text}" + f" ({took})" * bool(took)
+    return f"{mark} {text}" + (f" ({took})" if took else "")
 
 
 class NotebookChecklist(Checklist):
@@ -76,7 +74,7 @@ class NotebookChecklist(Checklist):
         self._changed()
 
     def _changed(self) -> None:
-        items = self._items + [("…", self._pending, self._activity)] * bool(self._pending)
+        items = self._items + ([("…", self._pending, self._activity)] if self._pending else [])
         rows = (
             f'<div><b style="display:inline-block;width:1.3em;color:{_COLOURS.get(mark, h.BLUE)}">{mark}</b>'
             f"{h.prose(text)} {h.faint(took)}</div>"

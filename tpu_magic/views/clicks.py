@@ -36,7 +36,7 @@ class ClickPump:
             return None
         try:
             pump = cls(kernel)
-        except Exception:
+        except (AttributeError, KeyError, TypeError):  # a kernel whose internals we do not know
             return None
         return pump if callable(pump._usual) else None
 

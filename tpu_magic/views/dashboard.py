@@ -1,14 +1,11 @@
 """The dashboard of a running cell, and the summary that stays in the notebook."""
 
-from __future__ import annotations
-
-from tpu_magic.run.alarm import Alarm
+from tpu_magic.protocol.snapshot import Alarm, Core, Point, Progress, Snapshot, named
 from tpu_magic.units import counted, duration, size
 from tpu_magic.views import html as h
 from tpu_magic.views import text
 from tpu_magic.views.chart import chart
 from tpu_magic.views.scene import Scene
-from tpu_magic.watch.snapshot import Core, Point, Progress, Snapshot, named
 
 STATUS_COLOURS = {"succeeded": h.GREEN, "failed": h.RED, "hung": h.RED, "stopped": h.AMBER}
 _PHASE_COLOURS = {
@@ -26,12 +23,12 @@ _PHASE_COLOURS = {
 _MOST_CHARTS = 9
 
 
-def live(scene: Scene, can_click: bool) -> str:
+def running(scene: Scene, can_click: bool) -> str:
     state = ("Hung", h.RED) if scene.alarm else ("Ending", h.AMBER) if scene.ending else ("Running", h.BLUE)
     parts = [_header(scene, *state), h.prose(scene.activity)]
     if snapshot := scene.snapshot:
         parts += [_cores(scene, snapshot, over=False), _ram(snapshot), *map(_bar, snapshot.bars)]
-        parts += [charts(snapshot.metrics), _whereabouts(snapshot) * (not scene.alarm)]
+        parts += [charts(snapshot.metrics), _whereabouts(snapshot) if not scene.alarm else ""]
     parts += _remarks(scene)
     if scene.alarm:
         parts.append(_alarm(scene.alarm, can_click))
@@ -59,7 +56,7 @@ def charts(metrics: dict[str, list[Point]]) -> str:
 
 def _header(scene: Scene, state: str, colour: str) -> str:
     elapsed = duration(scene.snapshot.elapsed) if scene.snapshot else ""
-    attempt = f"attempt {scene.run.attempts}" * (scene.run.attempts > 1)
+    attempt = f"attempt {scene.run.attempts}" if scene.run.attempts > 1 else ""
     return h.row(h.pill(state, colour), elapsed, attempt, h.faint(text.subtitle(scene.heading)))
 
 
@@ -81,7 +78,7 @@ def _cores(scene: Scene, snapshot: Snapshot, over: bool) -> str:
             "Peak RAM" if over else "RAM": _core_ram(snapshot, core, over),
         }
         if any(other.hbm_limit for other in snapshot.cores):
-            columns["HBM"] = f"{size(core.hbm_used)} of {size(core.hbm_limit)}" * bool(core.hbm_limit)
+            columns["HBM"] = f"{size(core.hbm_used)} of {size(core.hbm_limit)}" if core.hbm_limit else ""
         if not over and any(other.progress for other in snapshot.cores):
             columns["Progress"] = _progress(core.progress) if core.progress else ""
         rows.append(columns)
@@ -141,12 +138,12 @@ def _alarm(alarm: Alarm, can_click: bool) -> str:
         alarm.diagnosis,
         h.RED,
         # Not folded: each redraw would fold it again.
-        f'<div style="opacity:.75;margin:4px 0">{h.code(_first_lines(details))}</div>' * bool(details),
+        f'<div style="opacity:.75;margin:4px 0">{h.code(_first_lines(details))}</div>' if details else "",
         f"<div>{countdown} Your variables are kept either way.</div>",
-        f"<div>{h.prose(fallback)}</div>" * (not can_click),
+        f"<div>{h.prose(fallback)}</div>" if not can_click else "",
     )
 
 
 def _first_lines(details: str, most: int = 14) -> str:
     lines = details.splitlines()
-    return "\n".join(lines[:most] + ["  [...]"] * (len(lines) > most))
+    return "\n".join(lines[:most] + (["  [...]"] if len(lines) > most else []))

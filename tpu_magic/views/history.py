@@ -1,7 +1,5 @@
 """Past runs, as text and as HTML."""
 
-from __future__ import annotations
-
 from tpu_magic.record.compare import differences, last_good_before
 from tpu_magic.record.store import Record
 from tpu_magic.units import counted, duration, size
@@ -9,7 +7,7 @@ from tpu_magic.views import html as h
 from tpu_magic.views.chart import chart
 from tpu_magic.views.dashboard import STATUS_COLOURS, charts
 from tpu_magic.views.text import number
-from tpu_magic.watch.series import thinned
+from tpu_magic.watch.curves import thinned
 
 _COLUMNS = ("Run", "Status", "Of", "Time", "Steps", "Loss", "Diagnosis")
 _COLOURS = {**STATUS_COLOURS, "running": h.BLUE, "killed": h.RED}

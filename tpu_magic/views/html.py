@@ -3,8 +3,6 @@
 Each function escapes the plain text that it is given; arguments named `html` are markup.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -47,7 +45,7 @@ def dot(text: str, colour: str) -> str:
 
 def row(*html: str, gap: int = 10) -> str:
     items = "".join(f"<div>{item}</div>" for item in html if item)
-    return f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:6px {gap}px">{items}</div>' * bool(items)
+    return f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:6px {gap}px">{items}</div>' if items else ""
 
 
 def meter(share: float, colour: str, width: int = 110) -> str:
@@ -66,10 +64,8 @@ def code(text: str) -> str:
 
 
 def folded(title: str, text: str, unfolded: bool = False) -> str:
-    return (
-        f'<details{" open" * unfolded}><summary style="cursor:pointer;display:list-item">{plain(title)}</summary>'
-        f"{code(text)}</details>"
-    )
+    summary = f'<summary style="cursor:pointer;display:list-item">{plain(title)}</summary>'
+    return f"<details{' open' if unfolded else ''}>{summary}{code(text)}</details>"
 
 
 def box(colour: str, *html: str) -> str:

@@ -1,18 +1,17 @@
 """All that a view of a run may show."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
-from tpu_magic.run.alarm import Alarm
-from tpu_magic.run.outcome import Run
-from tpu_magic.watch.snapshot import Snapshot
-from tpu_magic.wire.job import Layout, Mode
+from tpu_magic.protocol.job import Layout, Mode
+from tpu_magic.protocol.outcome import Run
+from tpu_magic.protocol.snapshot import Alarm, Snapshot
 
 
 @dataclass(frozen=True)
 class Heading:
+    """Where a run runs, and in which mode."""
+
     layout: Layout
     mode: Mode
     chosen_by_auto: bool = False
@@ -20,6 +19,8 @@ class Heading:
 
 @dataclass(frozen=True)
 class Scene:
+    """All that one drawing shows."""
+
     heading: Heading
     run: Run
     snapshot: Snapshot | None

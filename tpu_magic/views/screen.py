@@ -1,24 +1,15 @@
 """What a run needs from a front end, and the plainest one: lines of text."""
 
-from __future__ import annotations
-
 import sys
 import time
-from enum import Enum
 
+from tpu_magic.protocol.outcome import Button
 from tpu_magic.views import text
 from tpu_magic.views.scene import Scene
 
 # Often at first, when people look, and then seldom enough for a log of nine hours.
 _FIRST_LINE_AFTER = 2.0
 _LONGEST_PAUSE = 60.0
-
-
-class Button(Enum):
-    STOP = "Stop"
-    RESET = "Reset"
-    RETRY = "Reset and retry"
-    KEEP_WAITING = "Keep waiting"
 
 
 class Screen:
@@ -44,6 +35,8 @@ class Screen:
 
 
 class PlainScreen(Screen):
+    """Lines of text, ever more rarely, for a terminal or a log."""
+
     def __init__(self, own_stream: str = "stdout") -> None:
         self._own_stream = own_stream
         self._said: set[str] = set()
@@ -62,7 +55,7 @@ class PlainScreen(Screen):
         self.print(self._own_stream, message + "\n")
 
     def _say_news(self, scene: Scene) -> None:
-        ending = scene.ending.message.partition("\n")[0] if scene.ending else ""
+        ending = scene.ending.headline if scene.ending else ""
         for message in (text.opening(scene), ending, scene.activity, *text.remarks(scene)):
             if message and message not in self._said:
                 self._said.add(message)

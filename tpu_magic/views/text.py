@@ -1,11 +1,9 @@
 """The words of the dashboard and the summary, shared by the plain and the HTML view."""
 
-from __future__ import annotations
-
+from tpu_magic.protocol.frames import user_line
+from tpu_magic.protocol.snapshot import Core, Progress, Snapshot, named
 from tpu_magic.units import counted, duration, size
 from tpu_magic.views.scene import Heading, Scene
-from tpu_magic.watch.snapshot import Core, Progress, Snapshot, named
-from tpu_magic.wire.frames import user_line
 
 # Shorter pauses are ordinary, and naming a line for them would only flicker.
 _WORTH_A_LINE = 3.0
@@ -13,8 +11,8 @@ _MOST_NAMES = 30
 
 
 def subtitle(heading: Heading) -> str:
-    rehearsal = " (a rehearsal, not a TPU)" * heading.layout.virtual
-    return f"{heading.layout}{rehearsal}, mode {heading.mode}" + " (chosen by auto)" * heading.chosen_by_auto
+    rehearsal = " (a rehearsal, not a TPU)" if heading.layout.virtual else ""
+    return f"{heading.layout}{rehearsal}, mode {heading.mode}" + (" (chosen by auto)" if heading.chosen_by_auto else "")
 
 
 def opening(scene: Scene) -> str:
@@ -40,11 +38,11 @@ def position(progress: Progress) -> str:
 
 def whereabouts(snapshot: Snapshot, core: Core) -> str:
     """Where a core without progress is, and for how long."""
-    if core.stalled < _WORTH_A_LINE or snapshot.phase(core) in ("done", "failed"):
+    if core.since_progress < _WORTH_A_LINE or snapshot.phase(core) in ("done", "failed"):
         return core.status
     frame = user_line(core.stack)
-    state = "busy" if core.idle < _WORTH_A_LINE else "quiet"
-    return core.status or f"{state} for {duration(core.stalled)}" + (f" at {frame}" if frame else "")
+    state = "busy" if core.since_activity < _WORTH_A_LINE else "quiet"
+    return core.status or f"{state} for {duration(core.since_progress)}" + (f" at {frame}" if frame else "")
 
 
 def ram(snapshot: Snapshot) -> str:
@@ -71,7 +69,7 @@ def progress_line(snapshot: Snapshot) -> str:
         *([f"{first.progress.label} {position(first.progress)}"] if first.progress and first.progress.label else []),
         *(f"{bar.label} {position(bar)}".strip() for bar in snapshot.bars[:2]),
         *latest(snapshot),
-        ram(snapshot) * bool(snapshot.ram),
+        ram(snapshot) if snapshot.ram else "",
         whereabouts(snapshot, first),
     ]
     return f"[{duration(snapshot.elapsed)}] " + " | ".join(filter(None, parts))
@@ -96,8 +94,8 @@ def time_facts(snapshot: Snapshot | None, cached: bool) -> list[str]:
     if snapshot is None:
         return []
     split = ", ".join(f"{duration(seconds)} {name}" for name, seconds in snapshot.time_spent.items())
-    compiles = counted(snapshot.compiles, "compile") + f", {counted(snapshot.cache_hits, 'cache hit')}" * cached
-    return [f"Time: {split} ({compiles})."]
+    hits = f", {counted(snapshot.cache_hits, 'cache hit')}" if cached else ""
+    return [f"Time: {split} ({counted(snapshot.compiles, 'compile')}{hits})."]
 
 
 def summary(scene: Scene, *, with_remarks: bool = True) -> str:
@@ -106,5 +104,6 @@ def summary(scene: Scene, *, with_remarks: bool = True) -> str:
     if snapshot:
         head += f": {steps(snapshot.cores)} in {duration(snapshot.elapsed)}"
         head += "".join(f", {value}" for value in latest(snapshot))
-    head += f", after {run.attempts} attempts" * (run.attempts > 1)
+    if run.attempts > 1:
+        head += f", after {run.attempts} attempts"
     return "\n".join([f"{head}.", *scene.facts, *(remarks(scene) if with_remarks else ())])

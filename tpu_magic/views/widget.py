@@ -1,18 +1,17 @@
 """Screens for a Jupyter kernel: the live widget, and plain lines where nobody watches."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from typing import Any
 
 from IPython.display import display
 
-from tpu_magic.host.platform import is_kaggle_batch
+from tpu_magic.machine.platform import is_kaggle_batch
+from tpu_magic.protocol.outcome import Button
 from tpu_magic.views import dashboard, text
 from tpu_magic.views.clicks import ClickPump
 from tpu_magic.views.scene import Scene
-from tpu_magic.views.screen import Button, PlainScreen, Screen
+from tpu_magic.views.screen import PlainScreen, Screen
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _STYLES = {Button.RETRY: "primary", Button.RESET: "danger"}
@@ -30,7 +29,7 @@ def screen_for(shell: Any) -> Screen:
     if is_attended(shell):
         try:
             return WidgetScreen(shell.kernel)
-        except Exception as error:
+        except Exception as error:  # whatever a mismatched ipywidgets raises
             print(f"The dashboard is not available ({type(error).__name__}: {error}); showing plain lines.")
     return BatchScreen()
 
@@ -52,6 +51,8 @@ def _summary(scene: Scene) -> dict[str, str]:
 
 
 class BatchScreen(PlainScreen):
+    """For a notebook that nobody is watching: lines, and then a static summary."""
+
     def display(self, bundle: dict[str, str]) -> None:
         display(bundle, raw=True)
 
@@ -61,6 +62,8 @@ class BatchScreen(PlainScreen):
 
 
 class WidgetScreen(BatchScreen):
+    """The live dashboard, with its buttons."""
+
     is_attended = True
 
     def __init__(self, kernel: Any) -> None:
@@ -77,7 +80,7 @@ class WidgetScreen(BatchScreen):
         self._handle = display(bundle, raw=True, display_id=True)
 
     def draw(self, scene: Scene) -> None:
-        self._html.value = dashboard.live(scene, can_click=self._pump is not None)
+        self._html.value = dashboard.running(scene, can_click=self._pump is not None)
         if self._pump is None or scene.snapshot is None:
             self._offer()
         elif scene.alarm:

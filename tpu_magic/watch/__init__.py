@@ -1,1 +1,1 @@
-"""Turning the workers' counters into snapshots, and snapshots into verdicts."""
+"""Turns reports into snapshots and decisions. Pure: no clock, no I/O. Start with `monitor.py`."""

@@ -1,16 +1,16 @@
 """Words for an exception or a death. Pure."""
 
-from __future__ import annotations
-
 import re
+import signal
 from dataclasses import replace
-from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.diagnosis.rules import diagnose_text
-from tpu_magic.host.processes import describe_exit
-from tpu_magic.units import core_list
-from tpu_magic.wire.frames import Frame, Stack, format_stack, quoted, user_line
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Stack, format_stack, quoted, user_line
+from tpu_magic.units import core_list, duration
+from tpu_magic.watch.picture import Picture
 
 _NO_INPUT = ("EOFError: EOF when reading a line", "bdb.BdbQuit")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)")
@@ -35,13 +35,12 @@ def _known(text: str) -> Diagnosis | None:
     return known if known and known.code not in _NOT_FROM_AN_EXCEPTION else None
 
 
-def from_exception(event: dict[str, Any], cores: list[int], started: bool) -> Diagnosis:
+def from_exception(event: e.Raised, cores: list[int], started: bool) -> Diagnosis:
     """`started` says whether the user's code was running yet."""
-    site = quoted(event["site"] and Frame(*event["site"]))
-    if event["diagnosis"]:
-        given = Diagnosis(**event["diagnosis"])
+    site = quoted(event.site)
+    if given := event.diagnosis:
         return replace(given, message=given.message + site, cores=given.cores or cores)
-    headline = event["headline"]
+    headline = event.headline
     if known := _known(headline):
         code, fix = known.code, known.fix
     elif _WORKER_DIED.search(headline):
@@ -51,21 +50,36 @@ def from_exception(event: dict[str, Any], cores: list[int], started: bool) -> Di
     else:
         code, fix = "user-error" if started and not _RUNTIME_FAULT.match(headline) else "unknown", ""
     message = f"{_who(cores)} raised {headline}{site}"
-    return finding(code, message, fix=fix, cores=cores, details=event["traceback"].rstrip())
+    return finding(code, message, fix=fix, cores=cores, details=event.traceback.rstrip())
 
 
-def from_death(cores: list[int], code: int, stack: Stack, exact: bool, stderr: str) -> Diagnosis:
-    """`exact` says whether the stack is that of the moment of death."""
-    message = f"{_who(cores)} {describe_exit(code)}.{quoted(user_line(stack), '' if exact else 'Last seen at ')}"
-    details = f"Stack of {_who(cores)}:\n{format_stack(stack)}" if exact and len(stack) > 1 else ""
-    if known := _known(stderr):
+def from_death(picture: Picture, event: e.Exited) -> Diagnosis:
+    trackers = picture.trackers
+    in_process = [at for at, tracker in enumerate(trackers) if tracker.slot[b.PID] == event.pid]
+    working = [at for at in in_process if trackers[at].slot[b.STAGE] not in (b.Stage.SPAWNING, b.Stage.DONE)]
+    crashed = [at for at in working if trackers[at].dumped.has_crashed]
+    own = crashed or [at for at in working if trackers[at].last_words] or working or [len(trackers) - 1]
+    cores, tracker = [rank for at in own if (rank := picture.rank(at)) is not None], trackers[own[0]]
+    # The stack of the moment of death, as opposed to where it was last seen.
+    exact = tracker.dumped.own or ((tracker.last_words,) if tracker.last_words else ())
+    site = quoted(user_line(exact or tracker.stack), "" if exact else "Last seen at ")
+    message = f"{_who(cores)} {_describe_exit(event.code)}.{site}"
+    details = f"Stack of {_who(cores)}:\n{format_stack(exact)}" if len(exact) > 1 else ""
+    if known := _known(b"".join(trackers[at].last_stderr for at in in_process).decode(errors="replace")):
         return finding(known.code, f"{message}\n{known.message}", fix=known.fix, cores=cores, details=details)
     fix = "look at the line shown, and at the output above. If it comes and goes, use `--retries 2`."
     return finding("core-crashed", message, fix=fix, cores=cores, details=details)
 
 
+def from_stuck_import(stack: Stack, waited: float) -> Diagnosis:
+    stack = tuple(frame for frame in stack if not frame.place.startswith("<"))
+    message = f"Importing torch_xla had not finished after {duration(waited)}."
+    details = f"Stack of the launcher:\n{format_stack(stack)}" if stack else ""
+    return finding("startup-timeout", message + quoted(stack[-1] if stack else None), details=details)
+
+
 def from_launcher_log(log: str, code: int | None, was_ready: bool) -> Diagnosis:
-    ending = describe_exit(code) if code is not None else "stopped answering"
+    ending = _describe_exit(code) if code is not None else "stopped answering"
     if was_ready:
         message = f"The launcher {ending}, and the run was ended with it."
         return finding("core-crashed", message, fix="run the cell again; a new launcher will start.")
@@ -73,3 +87,13 @@ def from_launcher_log(log: str, code: int | None, was_ready: bool) -> Diagnosis:
     last = log.strip().rpartition("\n")[2]
     known = known or finding("unknown", f"The launcher {ending} while importing torch_xla. {last}".strip())
     return replace(known, details=log.strip())
+
+
+def _describe_exit(code: int) -> str:
+    """Takes the convention of subprocess and multiprocessing, in which a signal is negative."""
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name} (signal {-code})"
+    except ValueError:
+        return f"was killed by signal {-code}"

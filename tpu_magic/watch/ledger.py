@@ -1,14 +1,12 @@
 """Compares the cores' collective calls. Pure."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.protocol.board import Stage
+from tpu_magic.protocol.frames import quoted
+from tpu_magic.protocol.snapshot import Call, Core, doing, named, ranks
 from tpu_magic.units import counted
-from tpu_magic.watch.snapshot import Call, Core, doing, named, ranks
-from tpu_magic.wire.board import Stage
-from tpu_magic.wire.frames import quoted
 
 _SAME_BATCHES = "give every core the same number of batches (tpu.loader, or DistributedSampler)."
 
@@ -67,7 +65,7 @@ def _is_routine(core: Core, index: int) -> bool:
 def _odd_ones(groups: dict[Hashable, list[Core]], index: int) -> list[Core]:
     def standing(key: Hashable) -> tuple[int, int]:
         # Between equals, a routine call beats stopping, and stopping beats a call out of the blue.
-        return len(groups[key]), 1 if key is None else 2 * _is_routine(groups[key][0], index)
+        return len(groups[key]), 1 if key is None else 2 if _is_routine(groups[key][0], index) else 0
 
     best = max(map(standing, groups))
     leaders = [key for key in groups if standing(key) == best]
@@ -88,10 +86,10 @@ def _describe(groups: dict[Hashable, list[Core]], index: int) -> Diagnosis:
         else:
             message = f"{doing(waiting, 'waits', 'wait')} in {call.what}, but {ended}."
         message += quoted(call.site)
-        fix = _SAME_BATCHES * _is_routine(waiting[0], index)
+        fix = _SAME_BATCHES if _is_routine(waiting[0], index) else ""
     else:
         parts = [f"{named(group)} called {call.what[:200]}" for group, call in callers]
-        message = "; ".join(parts + [f"{named(finished)} finished"] * bool(finished)) + "."
+        message = "; ".join(parts + ([f"{named(finished)} finished"] if finished else [])) + "."
         same_site = len({call.site for _, call in callers}) == 1
         for group, call in callers[: 1 if same_site else None]:
             message += quoted(call.site, "" if same_site else f"{named(group)}: ")

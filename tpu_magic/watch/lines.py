@@ -1,7 +1,5 @@
 """Turns the cores' raw output into labelled lines: merged where identical, and bounded. Pure."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections import Counter, OrderedDict, deque
@@ -27,6 +25,8 @@ _CURSOR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-ln-z]")
 
 
 class Line(NamedTuple):
+    """A line of output, and the cores that printed it."""
+
     # Empty for the cell's own process.
     ranks: tuple[int, ...]
     text: str
@@ -90,6 +90,8 @@ def _visible(line: str) -> str:
 
 @dataclass
 class _Shown:
+    """A line that is out, and that other cores may yet print."""
+
     ranks: tuple[int, ...]
     # Those that have printed it by now.
     seen: set[int]

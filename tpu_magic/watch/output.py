@@ -1,50 +1,31 @@
-"""Reads the output channels of an attempt."""
+"""The output of all slots of a launch, on its way to becoming lines."""
 
-from __future__ import annotations
+from collections.abc import Collection
 
-from collections.abc import Callable, Collection
-
+from tpu_magic.protocol.report import SlotReport
 from tpu_magic.watch.lines import Line, Merger, Splitter
-from tpu_magic.wire.channels import Channels, Tail
 
-# Of a flood, one read takes only the end.
-_MOST_BYTES = 8 * 2**20
-_STDERR_KEPT = 16 * 1024
 STREAMS = ("stdout", "stderr")
 
 
-class OutputReader:
-    def __init__(self, channels: Channels, log: Callable[[int | None, bytes], None]) -> None:
-        """`log` gets all raw output, with the rank that wrote it."""
-        self._log = log
-        count = len(channels.streams)
-        self._readers = [
-            {name: (Tail(getattr(streams, name)), Splitter(count - 1)) for name in STREAMS}
-            for streams in channels.streams
-        ]
+class Output:
+    """Splits what each slot writes, and merges what several write alike."""
+
+    def __init__(self, cores: int) -> None:
+        self._splitters = [{name: Splitter(cores) for name in STREAMS} for _ in range(cores + 1)]
         self._mergers = {name: Merger() for name in STREAMS}
         self._unlabelled: dict[str, list[Line]] = {name: [] for name in STREAMS}
-        # By slot: a native crash says why only here.
-        self.last_stderr = [b""] * count
 
-    def read(self, slot: int, rank: int | None, now: float, final: bool = False) -> bool:
-        """Whether the slot wrote anything."""
-        wrote = False
-        for name, (tail, splitter) in self._readers[slot].items():
-            if data := tail.read(_MOST_BYTES):
-                wrote = True
-                self._log(rank, data)
-                if name == "stderr":
-                    self.last_stderr[slot] = (self.last_stderr[slot] + data)[-_STDERR_KEPT:]
-            if texts := splitter.feed(data, now, final=final):
+    def feed(self, slot: int, rank: int | None, report: SlotReport, now: float, final: bool) -> None:
+        for name, splitter in self._splitters[slot].items():
+            if texts := splitter.feed(getattr(report, name), now, final=final):
                 if rank is None:
                     self._unlabelled[name] += [Line((), text) for text in texts]
                 else:
                     self._mergers[name].add(rank, texts, now)
-        return wrote
 
     def status(self, slot: int) -> str:
-        return next(filter(None, (splitter.status for _, splitter in self._readers[slot].values())), "")
+        return next(filter(None, (splitter.status for splitter in self._splitters[slot].values())), "")
 
     def take(self, now: float, cores: Collection[int], *, cores_over: bool) -> dict[str, list[Line]]:
         """By stream. While cores run, what the cell printed came before theirs; afterwards, after."""

@@ -1,9 +1,7 @@
 """Finds a core that holds the others back. Pure."""
 
-from __future__ import annotations
-
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
-from tpu_magic.watch.snapshot import Snapshot, doing, ranks
+from tpu_magic.protocol.snapshot import Snapshot, doing, ranks
 
 _TIMES_SLOWER = 2
 # Below this, a difference is the scheduler's doing as likely as the code's.

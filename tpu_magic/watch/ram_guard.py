@@ -1,10 +1,8 @@
 """Stops a run before the system kills something for lack of RAM. Pure."""
 
-from __future__ import annotations
-
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.protocol.snapshot import Snapshot, named, ranks
 from tpu_magic.units import GIB, MIB, counted, size
-from tpu_magic.watch.snapshot import Snapshot, named, ranks
 
 _WARN_AT = 0.85
 # How long noticing and killing take, during which the run keeps growing.

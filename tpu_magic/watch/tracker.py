@@ -1,18 +1,23 @@
 """Follows one slot of the board over time."""
 
-from __future__ import annotations
-
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from tpu_magic.watch.activity import Reading
-from tpu_magic.watch.snapshot import Core, Progress
-from tpu_magic.wire import board as b
-from tpu_magic.wire.frames import Frame, Stack
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Frame, Stack
+from tpu_magic.protocol.report import Reading, SlotReport
+from tpu_magic.protocol.snapshot import Call, Core, Progress
 
 _RATE_WINDOW = 10.0
 _MOST_BARS = 6
+_STDERR_KEPT = 16 * 1024
+# Shares of one CPU. A whole process needs more, since the runtime's own threads may poll.
+_BUSY_THREAD = 0.025
+_BUSY_PROCESS = 0.15
+# Above what our own agent writes.
+_PROCESS_BYTES_PER_SECOND = 16 * 1024
 
 
 class Rate:
@@ -50,8 +55,11 @@ class Rate:
 
 
 class Tracker:
-    def __init__(self, slot: memoryview) -> None:
-        self.slot = slot
+    """What the reports so far say about one slot. Times are those of the Monitor."""
+
+    def __init__(self) -> None:
+        self.latest = SlotReport((0,) * b.LEDGER)
+        self.ledger: Sequence[int] = ()
         self.moved_at = self.spoke_at = self.active_at = self.beat_at = 0.0
         self._counters: tuple[int, ...] = ()
         self._heartbeat = 0
@@ -61,46 +69,60 @@ class Tracker:
         self.thread_busy = False
         self.stack: Stack = ()
         self.helper_stacks: tuple[Stack, ...] = ()
-        self.dumped: Stack = ()
-        self.worker_stacks: tuple[Stack, ...] = ()
+        self.dumped = e.StacksDumped()
         self.last_words: Frame | None = None
         self.peak_ram = 0
+        # A native crash says why only here.
+        self.last_stderr = b""
 
-    def update(self, now: float, spoke: bool) -> bool:
-        """Whether the core has made progress."""
-        slot = self.slot
-        fields = (b.PID, b.STAGE, b.STEPS, b.TICKS, b.COLLECTIVES, b.COMPILES, b.COMPILING)
-        counters = tuple(slot[field] for field in fields)
+    @property
+    def slot(self) -> Sequence[int]:
+        return self.latest.counters
+
+    def update(self, now: float, report: SlotReport) -> bool:
+        """Whether the core has made progress, or printed."""
+        self.latest, slot = report, report.counters
+        counters = tuple(slot[field] for field in b.PROGRESS)
         moved, self._counters = counters != self._counters, counters
         if moved:
             self.moved_at, self.reading, self.thread_busy = now, None, False
-            self.dumped = self.worker_stacks = ()
-        if spoke:
-            self.spoke_at = now
+            self.dumped, self.ledger = e.StacksDumped(), ()
+        if spoke := bool(report.stdout or report.stderr):
+            self.spoke_at, self.last_stderr = now, (self.last_stderr + report.stderr)[-_STDERR_KEPT:]
         if moved or slot[b.HEARTBEAT] != self._heartbeat:
             self._heartbeat, self.beat_at = slot[b.HEARTBEAT], now
         if slot[b.STAGE] == b.Stage.RUNNING:
             self._steps.update(now, slot[b.STEPS])
             self._batches.update(now, slot[b.BATCH])
+        if report.reading:
+            self.observe(now, report.reading)
+        self.ledger, self.peak_ram = report.ledger or self.ledger, max(self.peak_ram, report.ram)
         return moved or spoke
 
-    def observe(self, reading: Reading) -> None:
-        if self.reading:
-            self.thread_busy = reading.thread_busy_since(self.reading)
-            if reading.active_since(self.reading):
-                self.active_at = reading.at
+    def observe(self, now: float, reading: Reading) -> None:
+        if earlier := self.reading:
+            span = reading.at - earlier.at
+            self.thread_busy = reading.thread_cpu - earlier.thread_cpu > _BUSY_THREAD * span
+            if (
+                self.thread_busy
+                or reading.marks != earlier.marks
+                or reading.children_cpu - earlier.children_cpu > _BUSY_THREAD * span
+                or reading.process_cpu - earlier.process_cpu > _BUSY_PROCESS * span
+                or reading.process_bytes - earlier.process_bytes > _PROCESS_BYTES_PER_SECOND * span
+            ):
+                self.active_at = now
+            # A thread that waits for the GIL wakes 200 times a second, so being awake alone ends no wait.
+            if reading.waits_for_lock is None and not self.thread_busy:
+                reading = replace(reading, waits_for_lock=earlier.waits_for_lock)
         self.reading = reading
 
-    def update_bar(self, now: float, event: dict[str, Any]) -> None:
-        if event.get("closed"):
-            self._bars.pop(event["id"], None)
+    def update_bar(self, now: float, name: str, progress: Progress | None) -> None:
+        if progress is None:
+            self._bars.pop(name, None)
             return
-        rate = self._bars[event["id"]][1] if event["id"] in self._bars else Rate()
-        rate.update(now, event["done"])
-        self._bars[event["id"]] = (
-            Progress(event["done"], event["total"], event["label"], event["note"]),
-            rate,
-        )
+        rate = self._bars[name][1] if name in self._bars else Rate()
+        rate.update(now, progress.done)
+        self._bars[name] = (progress, rate)
         if len(self._bars) > _MOST_BARS:
             del self._bars[next(iter(self._bars))]
 
@@ -115,10 +137,10 @@ class Tracker:
             return self._batches.eta(Progress(slot[b.BATCH], slot[b.BATCHES], "batch"))
         return next((replace(bar, label="") for bar in self.bars() if bar.total), None)
 
-    def view(self, now: float, rank: int | None, **measured: Any) -> Core:
+    def view(self, now: float, rank: int | None, ledger: tuple[Call, ...] = (), status: str = "") -> Core:
         slot, reading = self.slot, self.reading
         stopped = bool(reading and reading.stopped)
-        stack = self.dumped or self.stack
+        stack = self.dumped.own or self.stack
         progress, rate = self._progress(), self._steps.value
         # After a stop, or a pause of several steps, a forecast would be a guess.
         running = slot[b.STAGE] == b.Stage.RUNNING
@@ -136,19 +158,22 @@ class Tracker:
             progress=progress,
             compiling=slot[b.COMPILING] > 0,
             patience=slot[b.PATIENCE_MS] / 1000,
-            stalled=now - self.moved_at,
-            quiet=now - max(self.moved_at, self.spoke_at),
-            idle=now - max(self.moved_at, self.spoke_at, self.active_at),
+            since_progress=now - self.moved_at,
+            since_output=now - max(self.moved_at, self.spoke_at),
+            since_activity=now - max(self.moved_at, self.spoke_at, self.active_at),
             thread_busy=self.thread_busy,
-            silent_heart=now - self.beat_at,
+            since_heartbeat=now - self.beat_at,
             stopped=stopped,
             waits_for_lock=bool(reading and reading.waits_for_lock),
             collectives=slot[b.COLLECTIVES],
             stack=(self.last_words,) if stopped and self.last_words else stack,
-            helper_stacks=self.worker_stacks + self.helper_stacks,
+            helper_stacks=self.dumped.workers + self.helper_stacks,
             peak_ram=self.peak_ram,
             workers=slot[b.LOADER_WORKERS],
             hbm_used=slot[b.HBM_USED],
             hbm_limit=slot[b.HBM_LIMIT],
-            **measured,
+            ledger=ledger,
+            status=status,
+            ram=self.latest.ram,
+            worker_ram=self.latest.children_ram,
         )

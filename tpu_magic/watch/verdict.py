@@ -1,17 +1,15 @@
 """Is the run hung, and whose fault is it? A pure function of a snapshot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.limits import Limits
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.frames import Frame, Stack, format_stack, quoted, user_line
+from tpu_magic.protocol.snapshot import Core, Snapshot, doing, named, ranks
 from tpu_magic.units import counted, duration
 from tpu_magic.watch.ledger import find_mismatch
-from tpu_magic.watch.snapshot import Core, Snapshot, doing, named, ranks
-from tpu_magic.wire import board as b
-from tpu_magic.wire.frames import Frame, Stack, format_stack, quoted, user_line
 
 
 def judge(snapshot: Snapshot, limits: Limits, hang_timeout: float | None = None) -> Diagnosis | None:
@@ -33,7 +31,8 @@ def grouped_stacks(cores: Iterable[Core]) -> str:
         groups.setdefault((own, *dict.fromkeys(core.helper_stacks)), []).append(core)
     sections = []
     for (own, *helpers), members in groups.items():
-        sections += [f"Stack of {named(members)}:\n{format_stack(own)}"] * bool(own)
+        if own:
+            sections.append(f"Stack of {named(members)}:\n{format_stack(own)}")
         sections += [f"A thread or worker of {named(members)}:\n{format_stack(stack)}" for stack in helpers]
     return "\n".join(sections)
 
@@ -47,16 +46,16 @@ def _where(lines: Iterable[tuple[Core, Frame | None]]) -> str:
     for core, frame in lines:
         if frame:
             places.setdefault(frame, []).append(core)
-    return "".join(quoted(frame, f"{named(group)}: " * (len(places) > 1)) for frame, group in places.items())
+    return "".join(quoted(frame, f"{named(group)}: " if len(places) > 1 else "") for frame, group in places.items())
 
 
 def _slow_exit(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
-    # Not `quiet`: a thread that was left running may well print for ever.
-    waited = min(core.stalled for core in active)
+    # Not `since_output`: a thread that was left running may well print for ever.
+    waited = min(core.since_progress for core in active)
     if waited < limit:
         return None
     lingering = [core for core in active if core.helper_stacks]
-    lingering = lingering or [core for core in active if core.silent_heart < Limits.heartbeat] or list(active)
+    lingering = lingering or [core for core in active if core.since_heartbeat < Limits.heartbeat] or list(active)
     message = f"{named(lingering)} finished, but had not exited {duration(waited)} later. "
     message += "The results are kept, but whatever was still running is ended, so a file it wrote may be cut short."
     lines = ((core, _helper_line(core) or user_line(core.stack)) for core in lingering)
@@ -66,11 +65,11 @@ def _slow_exit(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
 def _slow_start(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Diagnosis | None:
     late = [core for core in snapshot.active if core.stage < b.Stage.RUNNING]
     late = [core for core in late if not snapshot.is_waiting(core)] or late
-    waited, limit = min(core.stalled for core in late), limits.startup
+    waited, limit = min(core.since_progress for core in late), limits.startup
     if all(core.stage == b.Stage.LOADING for core in late):
         # The runtime is up. Loading large inputs takes what it takes, as long as it works.
         limit = min(limit, hang_timeout or limit)
-        if min(core.idle for core in late) < limit:
+        if min(core.since_activity for core in late) < limit:
             limit = limits.busy
     if waited < limit:
         return None
@@ -81,15 +80,15 @@ def _slow_start(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) 
 
 def _deadlock(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
     # A TPU drops a collective whose result nobody uses, so the ledgers alone are not quite proof.
-    if any(core.stalled < limit or core.compiling or core.thread_busy for core in active):
+    if any(core.since_progress < limit or core.compiling or core.thread_busy for core in active):
         return None
     return find_mismatch(active)
 
 
 def _stall(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Diagnosis | None:
     working = [core for core in snapshot.active if core.stage != b.Stage.DONE]
-    quiet, idle = min(core.quiet for core in working), min(core.idle for core in working)
-    if any(core.quiet < core.patience for core in working):
+    quiet, idle = min(core.since_output for core in working), min(core.since_activity for core in working)
+    if any(core.since_output < core.patience for core in working):
         return None
     usual = max(limits.idle, limits.gap_factor * snapshot.longest_gap)
     if any(core.compiling for core in working):
@@ -103,7 +102,7 @@ def _stall(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Di
 
 def _blame(snapshot: Snapshot, working: list[Core], quiet: float, limits: Limits) -> Diagnosis:
     suspects = [core for core in working if not snapshot.is_waiting(core)] or working
-    frozen = [core for core in working if core.silent_heart > limits.heartbeat]
+    frozen = [core for core in working if core.since_heartbeat > limits.heartbeat]
     code, fix, span = "stall", "", duration(quiet)
     if culprits := [core for core in working if core.stopped]:
         what = f"{doing(culprits, 'has', 'have')} been stopped by a signal or a debugger for {span}"
@@ -117,10 +116,11 @@ def _blame(snapshot: Snapshot, working: list[Core], quiet: float, limits: Limits
         code, what = "loader-stall", f"{doing(culprits, 'has', 'have')} waited {span} for a batch"
     else:
         culprits = suspects
-        busy = any(core.idle < min(core.quiet, 2 * limits.heartbeat) for core in culprits)
+        busy = any(core.since_activity < min(core.since_output, 2 * limits.heartbeat) for core in culprits)
         state = "compiling" if any(core.compiling for core in culprits) else "busy" if busy else "asleep"
         what = f"{doing(culprits, 'has', 'have')} been {state} without progress for {span}"
-    what += f", after {counted(culprits[0].steps, 'step')}" * bool(culprits[0].steps)
+    if culprits[0].steps:
+        what += f", after {counted(culprits[0].steps, 'step')}"
     if waiting := [core for core in working if core not in culprits and snapshot.is_waiting(core)]:
         what += f"; {doing(waiting, 'waits', 'wait')} for {'them' if len(culprits) > 1 else 'it'}"
     where = _where((core, user_line(core.stack)) for core in culprits)

@@ -1,1 +1,1 @@
-"""Code that runs in the launcher, the job and the cores. It imports no IPython."""
+"""What runs in the launcher, the job process and the cores. It is handed a Runtime, and imports no backend."""

@@ -1,21 +1,18 @@
 """The threads that tell the kernel how a worker process is doing."""
 
-from __future__ import annotations
-
-import contextlib
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_magic.wire import board as b
-from tpu_magic.wire.frames import user_line
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import user_line
 from tpu_magic.worker.leftovers import WritingThreads
 from tpu_magic.worker.orders import follow_orders
 from tpu_magic.worker.seat import Seat, seat_of, seats
 from tpu_magic.worker.stacks import where_threads_are
-from tpu_magic.xla import runtime
 
 _BEAT = 0.1
 _FETCH_EVERY = 0.25
@@ -25,18 +22,26 @@ _STACK_WHEN_QUIET = 0.5
 _STACK_WHEN_MOVING = 5.0
 
 
-def start_agent(*chores: Callable[[], None]) -> None:
-    # Whatever touches the device can block with it, and must not stop the heartbeat.
-    _repeat(_BEAT, _beat, _Compiles().update, _Stacks().update, follow_orders, WritingThreads().update, *chores)
-    _repeat(_FETCH_EVERY, _publish_scalars, _Hbm().update)
+def start_agent(seat: Seat, *duties: Callable[[], None]) -> None:
+    """`seat` is the process's first. Whatever touches the device can block with it, and must not stop the heartbeat."""
+    quick = {
+        "counting heartbeats": _beat,
+        "counting compiles": _Compiles().update,
+        "reading stacks": _Stacks().update,
+        "following the kernel's orders": follow_orders,
+        "watching leftover threads": WritingThreads().update,
+        **{f"minding the job's processes ({at})": duty for at, duty in enumerate(duties, 1)},
+    }
+    _repeat(seat, _BEAT, quick)
+    _repeat(seat, _FETCH_EVERY, {"fetching values to plot": _publish_scalars, "measuring HBM": _Hbm().update})
 
 
-def _repeat(interval: float, *chores: Callable[[], None]) -> None:
+def _repeat(seat: Seat, interval: float, chores: dict[str, Callable[[], None]]) -> None:
     def loop() -> None:
         while True:
             time.sleep(interval)
-            for chore in chores:
-                with contextlib.suppress(Exception):  # a fault in watching must not reach the training
+            for activity, chore in chores.items():
+                with seat.fuses.surviving(activity):  # the watchdog would misread one that had stopped
                     chore()
 
     threading.Thread(target=loop, name="tpu_magic-agent", daemon=True).start()
@@ -54,8 +59,8 @@ def _publish_scalars() -> None:
 
 def publish_compiles(seat: Seat) -> int:
     """Returns how many compiles of the process are over."""
-    count, seat.slot[b.COMPILE_NS] = runtime.finished_compiles()
-    seat.slot[b.COMPILES], seat.slot[b.CACHE_HITS] = count, runtime.cache_hits()
+    count, seat.slot[b.COMPILE_NS], seat.slot[b.CACHE_HITS] = seat.runtime.finished_compiles()
+    seat.slot[b.COMPILES] = count
     return count
 
 
@@ -66,7 +71,7 @@ class _Compiles:
         self._started = self._finished = self._running = self._steps_then = 0
 
     def update(self) -> None:
-        started = runtime.started_compiles()
+        started = seats()[0].runtime.started_compiles()
         if started == self._started and not self._running:
             return
         finished = max(publish_compiles(seat) for seat in seats())
@@ -84,6 +89,8 @@ class _Compiles:
 
 
 class _Hbm:
+    """Puts each core's device memory on the board."""
+
     def __init__(self) -> None:
         self._due = 0.0
 
@@ -94,11 +101,13 @@ class _Hbm:
                 # A `once` cell may start the runtime at any moment, and a finished compile is the sign that it has.
                 is_up = not seat.is_body or seat.slot[b.COMPILES]
                 if is_up and seat.slot[b.STAGE] == b.Stage.RUNNING and not seat.job.layout.virtual:
-                    seat.slot[b.HBM_USED], seat.slot[b.HBM_LIMIT] = runtime.device_memory(index)
+                    seat.slot[b.HBM_USED], seat.slot[b.HBM_LIMIT] = seat.runtime.device_memory(index)
 
 
 @dataclass
 class _Seen:
+    """What was last sent about one core."""
+
     progress: Any = None
     sampled_at: float = 0.0
     stacks: Any = None
@@ -121,15 +130,15 @@ class _Stacks:
                 seen.sampled_at, stacks = now, _sample(seat)
                 if stacks != seen.stacks:
                     seen.stacks = stacks
-                    seat.emit("stack", **stacks)
+                    seat.emit(stacks)
 
 
-def _sample(seat: Seat) -> dict[str, Any]:
+def _sample(seat: Seat) -> e.StacksSeen:
     places, own = where_threads_are(), seat.slot[b.THREAD_IDENT]
     helpers = [
-        seat.job.sources.live_stack(places.get(thread.ident or 0, []))
+        seat.cell.sources.live_stack(places.get(thread.ident or 0, []))
         for thread in threading.enumerate()[:64]
         if thread.ident != own and seat_of(thread) is seat
     ]
-    stack = seat.job.sources.live_stack(places.get(own, []))
-    return {"stack": stack, "helpers": [helper for helper in helpers if user_line(helper)]}
+    stack = seat.cell.sources.live_stack(places.get(own, []))
+    return e.StacksSeen(stack, tuple(filter(user_line, helpers)))

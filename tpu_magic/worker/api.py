@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tpu_magic.protocol import board as b
 from tpu_magic.units import parse_duration
 
 if TYPE_CHECKING:
@@ -36,10 +37,7 @@ class Tpu:
     @property
     def device(self) -> Any:
         """This core's torch.device."""
-        _seat("device")
-        from tpu_magic.xla import runtime
-
-        return runtime.device()
+        return _seat("device").runtime.device()
 
     @property
     def rank(self) -> int:
@@ -61,9 +59,7 @@ class Tpu:
     def replicate(self, model: Any) -> Any:
         """Moves the model to this core's device and gives it core 0's weights. Call it on every core."""
         seat = _seat("replicate")
-        from tpu_magic.xla import runtime
-
-        return runtime.replicate(model, seat.world_size)
+        return seat.runtime.replicate(model, seat.world_size)
 
     def loader(self, dataset: Any, batch_size: int, shuffle: bool = False, **dataloader_options: Any) -> Any:
         """This core's share of the data, prefetched to the device, in the same number of batches on all."""
@@ -102,8 +98,6 @@ class Tpu:
     @contextlib.contextmanager
     def patience(self, duration: str | float) -> Iterator[None]:
         """The block may be silent for this long (90, '90s', '5m', '8h') without counting as a hang."""
-        from tpu_magic.wire import board as b
-
         slot = _seat("patience").slot
         outer = slot[b.PATIENCE_MS]
         slot[b.PATIENCE_MS] = max(outer, int(parse_duration(duration) * 1000))

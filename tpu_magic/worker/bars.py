@@ -1,14 +1,16 @@
 """Draws tqdm's bars on the dashboard, in place of a stream of carriage returns from every core."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tpu_magic.wire import board as b
+from tpu_magic.patching import wrap
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.snapshot import Progress
 from tpu_magic.worker.seat import current, seats
 
 _EVERY = 0.2
@@ -19,35 +21,31 @@ def install_bars() -> None:
         from tqdm import std
     except ImportError:
         return
-    bar = std.tqdm
-    draw, close = bar.display, bar.close
-
-    def display(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _on_screen(self):
-            return draw(self, *args, **kwargs)
-        now = time.monotonic()
-        if not self.disable and now - getattr(self, "_tpu_reported", 0) >= _EVERY:
-            self._tpu_reported = now
-            _report(self)
-        return False
-
-    def finish(self: Any) -> None:
-        if getattr(self, "disable", True) or not _on_screen(self):
-            return close(self)
-        keep = self.leave or (self.leave is None and self.pos == 0)
-        if keep and current().rank == 0:
-            print(self, file=sys.stderr)
-        self.leave = False
-        current().emit("bar", id=_name(self), closed=True)
-        return close(self)
-
-    bar.display, bar.close = display, finish
-    bar.moveto, bar.clear = _only_off_screen(bar.moveto), _only_off_screen(bar.clear)
+    wrap("tqdm.std:tqdm.display", _display)
+    wrap("tqdm.std:tqdm.close", _close)
+    for name in ("moveto", "clear"):
+        wrap(f"tqdm.std:tqdm.{name}", lambda call, bar, *a, **k: None if _on_screen(bar) else call(bar, *a, **k))
     _replace_notebook_bars(std)
 
 
-def _only_off_screen(method: Any) -> Any:
-    return lambda bar, *args, **kwargs: None if _on_screen(bar) else method(bar, *args, **kwargs)
+def _display(draw: Callable[..., Any], bar: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _on_screen(bar):
+        return draw(bar, *args, **kwargs)
+    now = time.monotonic()
+    if not bar.disable and now - getattr(bar, "_tpu_reported", 0) >= _EVERY:
+        bar._tpu_reported = now
+        _report(bar)
+    return False
+
+
+def _close(close: Callable[[Any], None], bar: Any) -> None:
+    if not getattr(bar, "disable", True) and _on_screen(bar):
+        keep = bar.leave or (bar.leave is None and bar.pos == 0)
+        if keep and current().rank == 0:
+            print(bar, file=sys.stderr)
+        bar.leave = False
+        current().emit(e.BarMoved(_name(bar), None))
+    close(bar)
 
 
 def _on_screen(bar: Any) -> bool:
@@ -63,13 +61,15 @@ def _report(bar: Any) -> None:
     seat.slot[b.TICKS] += 1
     total = float(bar.total) if bar.total and bar.total != float("inf") else None
     label, note = str(bar.desc or "").rstrip(": "), str(bar.postfix or "")
-    seat.emit("bar", id=_name(bar), label=label[:200], done=float(bar.n), total=total, note=note[:200])
+    seat.emit(e.BarMoved(_name(bar), Progress(float(bar.n), total, label[:200], note[:200])))
 
 
 def _replace_notebook_bars(std: Any) -> None:
     """tqdm.notebook draws widgets, which only the kernel can do."""
 
     class tqdm_notebook(std.tqdm):
+        """A plain bar that takes the notebook one's arguments."""
+
         def __init__(self, *args: Any, display: bool = True, ncols: Any = None, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
 

@@ -1,7 +1,5 @@
 """`tpu.checkpoint` and `tpu.resume`. Both are collectives; core 0 does the writing and the choosing."""
 
-from __future__ import annotations
-
 import shutil
 from collections import deque
 from pathlib import Path
@@ -9,23 +7,23 @@ from typing import Any
 
 import torch
 
+from tpu_magic.checkpoints import shard_files, state
+from tpu_magic.checkpoints.files import add_checkpoint, newest_first, next_path, series_folder, shards_of
+from tpu_magic.checkpoints.reading import FORMAT, is_whole, read_checkpoint
+from tpu_magic.checkpoints.settings import overridden, settings_of
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
 from tpu_magic.transfer.ambient import random_states, restore_random_states
 from tpu_magic.transfer.models import is_model
 from tpu_magic.transfer.store import Manifest
-from tpu_magic.wire import board as b
-from tpu_magic.wire.checkpoint_files import add_checkpoint, newest_first, next_path, series_folder, shards_of
-from tpu_magic.worker import checkpoint_shards, state
-from tpu_magic.worker.checkpoint_reading import FORMAT, is_whole, read_checkpoint
 from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.loader import Positions
-from tpu_magic.worker.resume_settings import overridden, settings_of
 from tpu_magic.worker.seat import Seat
 from tpu_magic.worker.series import Series
 from tpu_magic.worker.time_limit import stop_before_the_next_round
-from tpu_magic.xla import runtime, sharding
 
 # The next stretch may take this much longer than the longest recent one.
 _SLACK = 1.25
@@ -33,9 +31,16 @@ _SLACK = 1.25
 _ENDING = 1.0
 
 
+def _cause(error: Exception) -> str:
+    """torch words a failed write as a RuntimeError."""
+    return str(error.__context__ if isinstance(error.__context__, OSError) else error)
+
+
 class Checkpoints:
+    """One core's part in them."""
+
     def __init__(self, seat: Seat) -> None:
-        self._seat, self._rules = seat, seat.job.checkpoints
+        self._seat, self._rules = seat, seat.cell.checkpoints
         self._saved_at = seat.started_at
         self._stretches: deque[float] = deque(maxlen=3)
         self._series: Series = seat.state(Series)
@@ -49,12 +54,12 @@ class Checkpoints:
         for name, value in stateful.items():
             state.check_stateful(name, value)
         position = state.storable(position, "The position")
-        runtime.sync()
-        sharded = {name: value for name, value in stateful.items() if sharding.is_sharded(value)}
+        seat.runtime.sync()
+        sharded = {name: value for name, value in stateful.items() if seat.runtime.is_sharded(value)}
         path = next_path(self._folder)
         own = {
             "random": random_states(),
-            "xla_seed": runtime.device_seed(),
+            "xla_seed": seat.runtime.device_seed(),
             "loaders": seat.state(Positions).as_saved(position),
             **(self._save_shards(path, sharded) if sharded else {}),
         }
@@ -81,12 +86,15 @@ class Checkpoints:
             stop_before_the_next_round()
 
     def _save_shards(self, path: Path, sharded: dict[str, Any]) -> dict[str, Any]:
-        finite = all(map(sharding.has_finite_parameters, filter(is_model, sharded.values())))
+        finite = all(map(state.has_finite_parameters, filter(is_model, sharded.values())))
         states = {name: state.live_state(value) for name, value in sharded.items()}
         try:
-            return {"finite": finite, **checkpoint_shards.save(path, self._seat.rank, states, sharding.planner())}
+            return {
+                "finite": finite,
+                **shard_files.save(path, self._seat.rank, states, self._seat.runtime.shard_planner()),
+            }
         except (OSError, RuntimeError) as error:
-            return {"failure": str(error.__context__ if isinstance(error.__context__, OSError) else error)}
+            return {"failure": _cause(error)}
 
     def _write(self, path: Path, contents: dict[str, Any], stateful: dict[str, Any]) -> None:
         seat, cores = self._seat, contents["cores"]
@@ -97,10 +105,11 @@ class Checkpoints:
             if failures := [core["failure"] for core in cores if "failure" in core]:
                 raise OSError(failures[0])
             add_checkpoint(path, lambda file: torch.save(contents, file), self._rules.of_others)
-        except (OSError, RuntimeError) as error:  # torch words a failed write as a RuntimeError
+        except (OSError, RuntimeError) as error:
             shutil.rmtree(shards_of(path), ignore_errors=True)
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            message = f"A checkpoint could not be written to {self._folder}: {cause}. The earlier ones are intact."
+            message = (
+                f"A checkpoint could not be written to {self._folder}: {_cause(error)}. The earlier ones are intact."
+            )
             return seat.warn(finding("checkpoint-failed", message))
         if not finite:
             return seat.notify("The weights are not finite any more. The last checkpoint in which they were is kept.")
@@ -117,14 +126,13 @@ class Checkpoints:
                 seat.state(Delivery).deliver_hollow(stateful if can_stand_alone else {}, series.number)
             except Exception as error:  # the objects' own methods run, and the checkpoint is whole without this
                 seat.notify(f"If the cores die, only tpu.resume can load their checkpoint: {error!r}")
-                seat.emit("hollow", manifest=Manifest().as_json())
+                seat.emit(e.ResultsWritten(Manifest().as_json(), is_hollow=True))
         position = repr(contents["position"])[:100]
         progress = repr((series.number, position, contents["steps"], contents["cores"][0]["loaders"]))
-        steps = {"steps": contents["steps"], "own_steps": seat.slot[b.STEPS]}
-        seat.emit("checkpoint", path=str(path), position=position, progress=progress, **steps)
+        seat.emit(e.Checkpointed(str(path), position, progress, contents["steps"], seat.slot[b.STEPS]))
 
     def _is_the_last_that_fits(self) -> bool:
-        now, deadline = self._seat.job.clock(), self._seat.job.deadline
+        now, deadline = self._seat.job.clock(), self._seat.cell.deadline
         self._stretches.append(now - self._saved_at)
         self._saved_at = now
         return deadline is not None and now + max(self._stretches) * _SLACK + _ENDING > deadline
@@ -133,7 +141,7 @@ class Checkpoints:
         seat, series = self._seat, self._series
         for name, value in stateful.items():
             state.check_stateful(name, value)
-        runtime.sync()
+        seat.runtime.sync()
         if series.enter(stateful):
             seat.state(Positions).start_anew()
         chosen = settings_of(stateful)
@@ -148,8 +156,8 @@ class Checkpoints:
             seat.warn(finding("resume-overrides", message))
         for name, value in stateful.items():
             state.restore(value, saved["states"][name])
-            sharding.shard_like_its_parameters(value)
-        runtime.sync()
+            seat.runtime.reshard(value)
+        seat.runtime.sync()
         self._restore_core(saved["cores"])
         series.note_resume(saved["position"], saved["steps"], {**chosen, **kept})
         seat.swap("tpu.resume", None)  # cores of one process share the generators that were just set
@@ -196,5 +204,5 @@ class Checkpoints:
                 "The checkpoint is from another number of cores, so random state and data order start anew."
             )
         restore_random_states(cores[seat.rank]["random"])
-        runtime.set_device_seed(cores[seat.rank]["xla_seed"])
+        seat.runtime.set_device_seed(cores[seat.rank]["xla_seed"])
         seat.state(Positions).resume(cores[seat.rank]["loaders"])

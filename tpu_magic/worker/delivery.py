@@ -1,7 +1,5 @@
 """Sends a core's results to the kernel: at the cell's end, in a rescue, or hollow beside a checkpoint."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
@@ -9,29 +7,31 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpu_magic.host.platform import make_private_folder
-from tpu_magic.transfer.models import is_model, is_optimizer, is_scheduler, unwrapped
+from tpu_magic.machine.files import make_private_folder
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.transfer.models import is_model, is_optimizer, is_scheduler, parameters_of, unwrapped
 from tpu_magic.transfer.result_pickler import Context
 from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.selection import Selection, models_in
 from tpu_magic.transfer.store import Entry, Manifest, Sink
-from tpu_magic.wire import board as b
 from tpu_magic.worker.seat import Seat
 from tpu_magic.worker.shards import Shards
-from tpu_magic.xla import runtime
 
 
 def context_for(seat: Seat, selection: Any, **settings: Any) -> Context:
     def before_read(tensor: Any) -> None:
         seat.slot[b.TICKS] += 1
-        if tensor.requires_grad and tensor.is_leaf and runtime.is_pending(tensor):
-            runtime.flush(tensor.device)  # one graph, as on the other cores, and not one for each weight
+        if tensor.requires_grad and tensor.is_leaf and seat.runtime.is_pending(tensor):
+            seat.runtime.flush(tensor.device)  # one graph, as on the other cores, and not one for each weight
 
     baseline = selection.baseline
     return Context(selection.namespace, baseline, baseline.changes(), on_device_read=before_read, **settings)
 
 
 class Delivery:
+    """One core's. It gives its results at most once for each cell."""
+
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         # Until the inputs are loaded, and where nobody wants results, there is none.
@@ -40,7 +40,7 @@ class Delivery:
         self._is_done = False
 
     def expect(self, selection: Selection | None) -> None:
-        self.selection = selection
+        self.selection, self._is_done = selection, False
         self._seat.slot[b.HAS_PROGRAM] = selection is not None
 
     @contextlib.contextmanager
@@ -49,7 +49,7 @@ class Delivery:
         seat = self._seat
         manifest.file = f"{label}-{seat.job.attempt}-{seat.index}"
         try:
-            make_private_folder(folder := Path(seat.job.results.folder))
+            make_private_folder(folder := Path(seat.cell.results.folder))
             fd = os.open(folder / manifest.file, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         except OSError as error:
             manifest.disk_trouble = str(error.strerror)
@@ -63,7 +63,7 @@ class Delivery:
     def _manifest(self) -> Manifest:
         seat = self._seat
         core = None if seat.is_body and seat.job.mode == "once" else seat.rank
-        steps = seat.slot[b.STEPS] + (seat.attempt.board.slots[0][b.STEPS] if seat.is_body else 0)
+        steps = seat.slot[b.STEPS] + (seat.shared.board.slots[0][b.STEPS] if seat.is_body else 0)
         return Manifest(core=core, step=steps, is_mid_step=bool(seat.slot[b.IN_STEP]))
 
     def deliver(self, *, locals_too: list[dict[str, Any]] | None = None) -> None:
@@ -77,10 +77,10 @@ class Delivery:
 
             def publish(*, is_complete: bool) -> None:
                 manifest.is_complete = is_complete
-                seat.emit("results", manifest=manifest.as_json())
+                seat.emit(e.ResultsWritten(manifest.as_json()))
 
             with self._disk(manifest, "values") as disk:
-                sinks = [*disk, Sink(seat.attempt.channels.results, "memory")]
+                sinks = [*disk, Sink(seat.shared.channels.results, "memory")]
                 writer = ResultWriter(context_for(seat, self.selection, whole=whole), sinks, manifest)
                 unnamed = self._models_among(locals_too or [])
                 # Plain data may wait for a collective for ever, so a rescue sends the models ahead.
@@ -111,7 +111,7 @@ class Delivery:
         }
         hollow &= {id(p) for model in filter(is_model, objects.values()) for p in model.parameters()}
         for optimizer in filter(is_optimizer, objects.values()):
-            if all(id(p) in hollow for group in optimizer.param_groups for p in group["params"]):
+            if all(id(p) in hollow for p in parameters_of(optimizer)):
                 hollow.add(id(optimizer))
         manifest = self._manifest()
         names = {id(unwrapped(value)): name for name, value in list(self.selection.namespace.items())}
@@ -126,4 +126,4 @@ class Delivery:
                     role: Any = "model" if is_model(value) else "data"
                     entry = Entry([name], role, type(value).__name__, True, [name], group=group, keyword=keyword)
                     writer.add(entry, value)
-        self._seat.emit("hollow", manifest=manifest.as_json())
+        self._seat.emit(e.ResultsWritten(manifest.as_json(), is_hollow=True))

@@ -1,12 +1,12 @@
 """Gives a job the notebook's environment."""
 
-from __future__ import annotations
-
 import os
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 
-from tpu_magic.wire.frames import is_library
+from tpu_magic.patching import CALLER, wrap
+from tpu_magic.protocol.frames import is_library
 
 
 def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str]) -> None:
@@ -20,6 +20,8 @@ def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str
         return
 
     class Environment(os._Environ):
+        """Has the withheld variables for the user's code alone."""
+
         def __getitem__(self, name: str) -> str:
             try:
                 return super().__getitem__(name)
@@ -38,3 +40,15 @@ def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str
             return super().pop(name, *default, **keyword)
 
     os.environ.__class__ = Environment
+
+
+def use_temp_folder(folder: str) -> Callable[[], None]:
+    """For whatever gets a random name, until what this returns is called."""
+    tempfile.tempdir = None
+
+    def choose(usual: Callable[[], str]) -> str:
+        # Code that asks for the folder itself means the one that the notebook has too.
+        makes_a_name = sys._getframe(CALLER).f_globals.get("__name__") in ("tempfile", "multiprocessing.util")
+        return folder if makes_a_name and usual() == os.path.dirname(folder) else usual()
+
+    return wrap("tempfile:gettempdir", choose)

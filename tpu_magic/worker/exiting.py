@@ -1,7 +1,5 @@
 """A forked worker ends with os._exit, so it goes through Python's own steps of exiting by hand."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import multiprocessing.util

@@ -1,8 +1,7 @@
 """Reports how a core ended, from inside it: xmp.spawn would hide it behind the cores that wait."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import os
 import signal
 import traceback
@@ -10,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tpu_magic.errors import DiagnosedError
-from tpu_magic.wire import board as b
-from tpu_magic.wire.frames import is_library, is_ours, user_line
+from tpu_magic.patching import wrap
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import is_library, is_ours, user_line
 from tpu_magic.worker.seat import Seat, current, seats, wait_for_ever
 
 _LONGEST_TRACEBACK = 50_000
@@ -40,13 +41,13 @@ def reporting_failure(seat: Seat, *passing: type[BaseException]) -> Iterator[Non
             with contextlib.suppress(KeyboardInterrupt):  # one that was on its way
                 if seat.slot[b.STAGE] != b.Stage.FAILED:
                     seat.last_frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
-                    seat.emit("error", **_describe(seat, error))
+                    seat.emit(_describe(seat, error))
                     seat.enter(b.Stage.FAILED)
                 wait_for_ever()
 
 
-def _describe(seat: Seat, error: BaseException) -> dict[str, Any]:
-    sources = seat.job.sources
+def _describe(seat: Seat, error: BaseException) -> e.Raised:
+    sources = seat.cell.sources
     summary = traceback.TracebackException.from_exception(error)
     _hide_machinery(summary)
     headline = "".join(summary.format_exception_only()).strip()
@@ -57,13 +58,9 @@ def _describe(seat: Seat, error: BaseException) -> dict[str, Any]:
     text = sources.relabel("".join(summary.format()))
     if len(text) > _LONGEST_TRACEBACK:
         text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
-    return {
-        "headline": sources.relabel(headline)[:2000],
-        "traceback": text,
-        "site": user_line(stack),
-        "diagnosis": vars(error.diagnosis) if isinstance(error, DiagnosedError) else None,
-        "status": error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1,
-    }
+    diagnosis = error.diagnosis if isinstance(error, DiagnosedError) else None
+    status = int(error.code) if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+    return e.Raised(sources.relabel(headline)[:2000], text, user_line(stack), diagnosis, status)
 
 
 def _hide_machinery(summary: traceback.TracebackException) -> None:
@@ -79,20 +76,14 @@ def _hide_machinery(summary: traceback.TracebackException) -> None:
 
 def note_sudden_ends() -> None:
     """These calls end or stop a process with no exception and no dump, so they leave their line first."""
+    final = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 
-    def noting(call: Callable[..., Any], hits_us: Callable[..., bool]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(Exception):
-                if seats() and current().slot[b.PID] == os.getpid() and hits_us(*args):
-                    current().emit("last-words", site=current().caller())
-            return call(*args, **kwargs)
+    def noting(hits_us: Callable[..., bool], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):  # whatever goes wrong, the call itself must happen
+            if seats() and current().slot[b.PID] == os.getpid() and hits_us(*args):
+                current().emit(e.LastWords(current().caller()))
+        return call(*args, **kwargs)
 
-        wrapper.__module__, wrapper.__name__ = call.__module__, call.__name__
-        return wrapper
-
-    def is_final(number: int) -> bool:
-        return number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
-
-    os._exit = noting(os._exit, lambda *_: True)
-    os.kill = noting(os.kill, lambda pid, number: pid == os.getpid() and is_final(number))
-    signal.raise_signal = noting(signal.raise_signal, is_final)
+    wrap("os:_exit", functools.partial(noting, lambda *_: True))
+    wrap("os:kill", functools.partial(noting, lambda pid, number: pid == os.getpid() and number in final))
+    wrap("signal:raise_signal", functools.partial(noting, final.__contains__))

@@ -1,7 +1,5 @@
 """A Matplotlib backend whose `plt.show()` draws in the notebook."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg

@@ -1,19 +1,16 @@
 """`tpu.gather`, on the host: values of any type and shape, with no graph to compile."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tpu_magic.transfer.parcel import Packed
 from tpu_magic.transfer.pickling import Unpickler
 from tpu_magic.transfer.results import CpuPickler
 from tpu_magic.worker.seat import Seat
-from tpu_magic.xla import runtime
 
 
 def gather(seat: Seat, value: Any) -> list[Any]:
     # A peer's pending collective could otherwise wait for ours while we wait for the peer.
-    runtime.sync()
+    seat.runtime.sync()
     namespace = vars(seat.module)
     # By name, so that an instance of a notebook class arrives as an instance of this core's class.
     classes = {name: kind for name, kind in namespace.items() if isinstance(kind, type)}

@@ -1,25 +1,28 @@
-"""The warm interpreter: it imports the libraries once, forks a job for each attempt, and cleans up."""
-
-from __future__ import annotations
+"""The warm interpreter: it imports the libraries once, forks a job for each launch, and cleans up."""
 
 import contextlib
 import faulthandler
 import gc
 import importlib
 import os
+import pkgutil
 import signal
 import socket
 import traceback
 from collections.abc import Iterable
+from dataclasses import replace
 
 import psutil
 
-from tpu_magic.host.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
+from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels
+from tpu_magic.ipc.link import Link
 from tpu_magic.limits import Limits
-from tpu_magic.wire.channels import DUMP_SIGNAL, Channels
-from tpu_magic.wire.job import Job
-from tpu_magic.wire.link import Link
+from tpu_magic.machine.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
+from tpu_magic.machine.temp_folders import remove_temp_folder
+from tpu_magic.protocol.job import Job
+from tpu_magic.worker.environment import use_temp_folder
 from tpu_magic.worker.output import install_streams
+from tpu_magic.worker.runtime import Runtime
 
 _PARENT_POLL = 0.1
 # Lazily, and so anew in each fork.
@@ -30,44 +33,49 @@ _IMPORTED_BY_EVERY_JOB = (
 )
 
 
-def main(fd: int, kernel: int) -> None:
+def main(fd: int, kernel: int, runtime: str, temp_folder: str) -> None:
     os.set_inheritable(fd, False)
-    launcher = _Launcher(Link(socket.socket(fileno=fd)), kernel)
+    launcher = _Launcher(Link(socket.socket(fileno=fd)), kernel, temp_folder)
     try:
-        launcher.serve()
+        launcher.serve(runtime)
     except (EOFError, BrokenPipeError):
         pass  # the kernel is gone, or has no more use for us
     except BaseException:
         traceback.print_exc()
     finally:
         _end_descendants()
+        remove_temp_folder(temp_folder)
         os._exit(1)  # torch_xla's exit hooks can block
 
 
 class _Launcher:
-    def __init__(self, link: Link, kernel: int) -> None:
-        self._link, self._kernel = link, kernel
+    """Serves one kernel, one job at a time."""
+
+    def __init__(self, link: Link, kernel: int, temp_folder: str) -> None:
+        self._link, self._kernel, self._temp_folder = link, kernel, temp_folder
+        self._leave_temp_folder = use_temp_folder(temp_folder)
         self._inherited = dict(os.environ)
         self._tried: set[str] = set()
         self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def serve(self) -> None:
+    def serve(self, runtime: str) -> None:
         adopt_orphans()
         faulthandler.enable()
         faulthandler.register(DUMP_SIGNAL)
         install_streams()
         with dying_with(self._kernel):
-            from tpu_magic.worker.job import prepare
+            from tpu_magic.worker.job_process import prepare
 
-            prepare()
+            self._runtime: Runtime = pkgutil.resolve_name(runtime)()
+            prepare(self._runtime)
         gc.freeze()  # or each fork's first collection would copy every page of the heap
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         self._link.send(("ready", self._written()))
         while True:
             if self._wait():
-                job, fds = self._link.receive()
-                self._run(job, Channels.from_descriptors(fds))
+                (job, temp_folder), fds = self._link.receive()
+                self._run(job, temp_folder, Channels.from_descriptors(fds))
 
     def _written(self) -> dict[str, str]:
         """What the imports did to the environment."""
@@ -91,10 +99,10 @@ class _Launcher:
                         _resolve(entry)
             gc.freeze()
 
-    def _run(self, job: Job, channels: Channels) -> None:
-        from tpu_magic.worker.job import run_job
+    def _run(self, job: Job, temp_folder: str, channels: Channels) -> None:
+        from tpu_magic.worker.job_process import run_job
 
-        self._preload([*_IMPORTED_BY_EVERY_JOB, *["tpu_magic.xla.virtual"] * job.layout.virtual, *job.preload])
+        self._preload([*_IMPORTED_BY_EVERY_JOB, *self._runtime.preload(job.layout), *job.preload])
         written = self._written()
         # Where the notebook has changed a variable since we started, its value wins.
         kept = {k: v for k, v in written.items() if job.environment.get(k) == self._inherited.get(k)}
@@ -102,7 +110,8 @@ class _Launcher:
         if pid == 0:
             try:
                 self._leave()
-                run_job(job, channels, {**job.environment, **kept}, launcher)
+                job = replace(job, environment={**job.environment, **kept})
+                run_job(job, self._runtime, channels, launcher, (temp_folder, self._temp_folder))
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
@@ -117,6 +126,7 @@ class _Launcher:
         except (EOFError, BrokenPipeError):
             # The job goes last: whatever ended the kernel may end us next, and then the job cleans up.
             kill_family(psutil.Process(pid), Limits.release)
+            remove_temp_folder(temp_folder)
             raise
         _end_descendants()
         self._link.send(("ended", code))
@@ -127,6 +137,7 @@ class _Launcher:
         os.close(self._child_ended)
         os.close(self._wake)
         self._link.close()
+        self._leave_temp_folder()
 
 
 def _resolve(dotted: str) -> None:

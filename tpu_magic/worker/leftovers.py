@@ -1,20 +1,18 @@
 """Lets the threads and programs that a cell has left running finish their writing."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex
 import threading
 import time
-from pathlib import Path
 
 import psutil
 
 from tpu_magic.diagnosis.catalogue import finding
-from tpu_magic.host.processes import descendants
+from tpu_magic.machine.files import text_of
+from tpu_magic.machine.processes import descendants
+from tpu_magic.protocol import board as b
 from tpu_magic.units import duration
-from tpu_magic.wire import board as b
 from tpu_magic.worker.output import bytes_printed_by
 from tpu_magic.worker.seat import Seat, seats
 
@@ -24,13 +22,8 @@ _HELPERS = ("resource_tracker", "torch_shm_manager", "forkserver", "compile_work
 
 def _written(thread: threading.Thread) -> int:
     """To files, that is, and not to the screen. A thread may well print for ever."""
-    try:
-        rows = dict(
-            line.split(": ") for line in Path(f"/proc/self/task/{thread.native_id}/io").read_text().splitlines()
-        )
-    except OSError:
-        return 0
-    return int(rows["wchar"]) - bytes_printed_by(thread)
+    rows = dict(line.split(": ") for line in text_of(f"/proc/self/task/{thread.native_id}/io").splitlines())
+    return int(rows["wchar"]) - bytes_printed_by(thread) if rows else 0
 
 
 class WritingThreads:

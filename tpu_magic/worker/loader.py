@@ -1,7 +1,5 @@
 """`tpu.loader`: one core's share of a dataset, in an order that a checkpoint can restore."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Iterator
@@ -11,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from tpu_magic.wire import board as b
+from tpu_magic.protocol import board as b
 from tpu_magic.worker.seat import Seat
-from tpu_magic.xla import runtime
 
 
 @dataclass
 class Position:
+    """How far one loader has got."""
+
     # The pass that is under way or comes next, and the batches of it that were handed out.
     epoch: int = 0
     batches: int = 0
@@ -79,6 +78,8 @@ class Positions(dict[str, Position]):
 
 
 class _Share(DistributedSampler):
+    """This core's samples, less those that a resumed pass has had."""
+
     skipped = 0
 
     def __iter__(self) -> Iterator[int]:
@@ -86,6 +87,8 @@ class _Share(DistributedSampler):
 
 
 class ShardedLoader:
+    """What `tpu.loader` returns."""
+
     def __init__(self, seat: Seat, dataset: Any, batch_size: int, shuffle: bool, options: dict[str, Any]) -> None:
         if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
             raise TypeError(
@@ -100,13 +103,13 @@ class ShardedLoader:
         self.dataset, self.batch_size = dataset, batch_size
         self._seat = seat
         own = options.pop("generator", None)
-        self._given_seed = own.initial_seed() % 2**32 if own else seat.job.seed
+        self._given_seed = own.initial_seed() % 2**32 if own else seat.cell.seed
         drop_last = options.get("drop_last", False)
         self._share = _Share(dataset, seat.world_size, seat.rank, shuffle, 0, drop_last)
         # Its own generator: the prefetching thread would draw from the global one at a random moment.
         self._generator = torch.Generator()
         self._host = DataLoader(dataset, batch_size, sampler=self._share, generator=self._generator, **options)
-        self._on_device = runtime.prefetching(self._host)
+        self._on_device = seat.runtime.prefetching(self._host)
         self._positions = seat.state(Positions)
         self._origin: str = self._positions.origin(f"{len(dataset)}/{batch_size}/{shuffle}")
         self._twins = weakref.WeakSet(other for other in self._positions.in_use if other._origin == self._origin)
@@ -142,7 +145,7 @@ class ShardedLoader:
     def _pass(self) -> Iterator[Any]:
         position = self._position
         if position.seed is None or self._given_seed is not None:
-            unseeded = 0 if self._positions.resumed_format_1 else self._seat.job.notebook_seed or 0
+            unseeded = 0 if self._positions.resumed_format_1 else self._seat.cell.notebook_seed or 0
             position.seed = unseeded if self._given_seed is None else self._given_seed
         self._share.seed = position.seed
         self._share.set_epoch(position.epoch)

@@ -1,7 +1,5 @@
 """Carries out, on a core, the orders with which the kernel ends a run: hold still, unwind, give your results."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -13,12 +11,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from tpu_magic.wire import board as b
-from tpu_magic.wire.frames import is_library
+from tpu_magic.patching import substitute
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.frames import is_library
+from tpu_magic.transfer.models import parameters_of
 from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.seat import Seat, current, seats
 from tpu_magic.worker.shards import Shards
-from tpu_magic.xla import runtime
 
 # A training core gets this long to reach the step at which all stop. The second is for one inside optimizer.step().
 _TO_REACH_THE_STEP, _TO_LEAVE_THE_STEP = 1.0, 3.0
@@ -38,6 +37,8 @@ _Interrupt.__module__ = "builtins"
 
 
 class Orders:
+    """One core's. Its own thread and the agent's both look at the board for them."""
+
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._seen_at: float | None = None
@@ -81,10 +82,9 @@ class Orders:
         seat = self._seat
         seat.adopt_thread()
         # The last step's collective is still pending, and the giver cannot finish it alone.
-        groups = getattr(self.optimizer(), "param_groups", ())
-        pending = (p for group in groups for p in group["params"] if p.is_xla and runtime.is_pending(p))
+        pending = filter(seat.runtime.is_pending, filter(seat.runtime.is_on_device, parameters_of(self.optimizer())))
         if (parameter := next(pending, None)) is not None:
-            runtime.flush(parameter.device)
+            seat.runtime.flush(parameter.device)
         seat.state(Shards).post()
         while seat.slot[b.GIVE] != b.GIVE_ALL:
             time.sleep(0.02)
@@ -118,16 +118,17 @@ def raise_interrupts() -> None:
 
 def sleep_in_slices() -> None:
     """An exception that another thread sends does not end a sleep."""
-    sleep = time.sleep
 
-    @functools.wraps(sleep)
-    def sliced(seconds: float, /) -> None:
-        with contextlib.suppress(TypeError):  # sleep words it better
-            if seconds > _SLEEP_SLICE and threading.current_thread() is not threading.main_thread():
-                end = time.monotonic() + seconds
-                while (seconds := max(0, end - time.monotonic())) > _SLEEP_SLICE:
-                    sleep(_SLEEP_SLICE)
-        sleep(seconds)
+    def make(sleep: Callable[[float], None]) -> Any:
+        def sliced(seconds: float, /) -> None:
+            with contextlib.suppress(TypeError):  # sleep words it better
+                if seconds > _SLEEP_SLICE and threading.current_thread() is not threading.main_thread():
+                    end = time.monotonic() + seconds
+                    while (seconds := max(0, end - time.monotonic())) > _SLEEP_SLICE:
+                        sleep(_SLEEP_SLICE)
+            sleep(seconds)
 
-    # A partial, since a function would become a method where a class has it as an attribute.
-    time.sleep = functools.update_wrapper(functools.partial(sliced), sleep)
+        # A partial, since a function would become a method where a class has it as an attribute.
+        return functools.update_wrapper(functools.partial(sliced), sleep)
+
+    substitute("time:sleep", make)

@@ -1,28 +1,22 @@
 """Sends what a core prints or displays to that core's own channels."""
 
-from __future__ import annotations
-
 import base64
-import contextlib
 import faulthandler
+import functools
 import io
+import json
 import os
 import sys
 import threading
 from typing import Any
 
-from tpu_magic.importing import when_imported
-from tpu_magic.wire.channels import DUMP_SIGNAL, Streams
+from tpu_magic.ipc.channels import DUMP_SIGNAL, Streams
+from tpu_magic.patching import substitute
+from tpu_magic.protocol import events as e
 from tpu_magic.worker.seat import current, seats
 
-_RICH_FORMS = {
-    "_repr_html_": "text/html",
-    "_repr_markdown_": "text/markdown",
-    "_repr_latex_": "text/latex",
-    "_repr_svg_": "image/svg+xml",
-    "_repr_png_": "image/png",
-    "_repr_jpeg_": "image/jpeg",
-}
+# A widget made on a core has no model in the notebook.
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 _PRINTED = "_tpu_magic_printed"
@@ -61,7 +55,7 @@ def install_streams() -> None:
 def replace_ipythons_display() -> None:
     """Without a shell it would print `<HTML object>`. It moved to the first module in IPython 8."""
     for name in ("IPython.core.display_functions", "IPython.core.display"):
-        when_imported(name, lambda module: setattr(module, "display", display))
+        substitute(f"{name}:display", lambda _: display)
 
 
 def redirect(streams: Streams) -> None:
@@ -74,23 +68,25 @@ def redirect(streams: Streams) -> None:
 def display(*values: Any, **_: Any) -> None:
     """Shows the values in the notebook, as IPython's `display` does."""
     for value in values:
-        bundle = {"text/plain": repr(value)}
-        forms = {mime: getattr(value, method, None) for method, mime in _RICH_FORMS.items()}
-        if hasattr(value, "savefig"):
-            forms = {"image/png": lambda figure=value: _png(figure)}
-        for mime, render in forms.items():
-            with contextlib.suppress(Exception):  # the plain form is still there
-                data = render() if render else None
-                data = data[0] if isinstance(data, tuple) else data
-                if isinstance(data, bytes | str):
-                    bundle[mime] = base64.b64encode(data).decode() if isinstance(data, bytes) else data
-        if len(bundle) == 1:
-            print(bundle["text/plain"])
+        # Importing IPython takes longer than a whole short run, so plain values do without.
+        is_rich = any(name.startswith("_repr_") or name == "savefig" for name in dir(type(value)))
+        bundle = _formatter().format(value, exclude=[_WIDGET])[0] if is_rich else {}
+        if bundle.keys() - {"text/plain"}:
+            current().emit(e.Displayed(json.loads(json.dumps(bundle, default=_as_text))))
         else:
-            current().emit("display", bundle=bundle)
+            print(repr(value))
 
 
-def _png(figure: Any) -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", bbox_inches="tight")
-    return image.getvalue()
+def _as_text(data: Any) -> str:
+    return base64.b64encode(data).decode() if isinstance(data, bytes) else str(data)
+
+
+@functools.cache
+def _formatter() -> Any:
+    from IPython.core.formatters import DisplayFormatter
+    from IPython.core.pylabtools import print_figure
+
+    formatter = DisplayFormatter()
+    formatter.ipython_display_formatter.enabled = False
+    formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", print_figure)
+    return formatter

@@ -1,7 +1,5 @@
 """Runs the cell or script on one seat."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import contextlib
@@ -10,10 +8,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.job import Program
 from tpu_magic.transfer.inputs import load_inputs
 from tpu_magic.transfer.selection import Selection
-from tpu_magic.wire import board as b
-from tpu_magic.wire.job import Program
 from tpu_magic.worker.api import tpu
 from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
@@ -41,23 +39,25 @@ def _no_ipython() -> None:
 
 
 class LoadedProgram:
+    """A cell whose inputs are in the seat's namespace."""
+
     def __init__(self, seat: Seat) -> None:
-        self._seat, program = seat, seat.job.program
+        self._seat, program = seat, seat.cell.program
         self._namespace = vars(seat.module)
         self._namespace["__builtins__"] = builtins
         if program.argv is None:
             self._namespace.update(tpu=tpu, display=display, get_ipython=_no_ipython)
         else:
             self._namespace["__file__"] = program.filename
-        received = load_inputs(seat.attempt.channels.inputs, self._namespace)
+        received = load_inputs(seat.inputs, self._namespace)
         # The cell never reads these. That one is gone afterwards shows that its `del` was reached.
-        self._namespace.update(dict.fromkeys(seat.job.results.deletable - self._namespace.keys(), object()))
-        if seat.job.results.folder:
-            seat.state(Delivery).expect(Selection(self._namespace, received, seat.job.results))
+        self._namespace.update(dict.fromkeys(seat.cell.results.deletable - self._namespace.keys(), object()))
+        if seat.cell.results.folder:
+            seat.state(Delivery).expect(Selection(self._namespace, received, seat.cell.results))
         self._last_value: Any = None
 
     def run(self) -> None:
-        statements, last = _compile(self._seat.job.program)
+        statements, last = _compile(self._seat.cell.program)
         try:
             exec(statements, self._namespace)
             if last:
@@ -75,7 +75,7 @@ class LoadedProgram:
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
         seat = self._seat
-        if seat.job.results.only_in_a_rescue and not seat.slot[b.ORDER]:
+        if seat.cell.results.only_in_a_rescue and not seat.slot[b.ORDER]:
             return
         if seat.rank != 0:
             return seat.state(Shards).post()

@@ -12,7 +12,8 @@ from collections.abc import Hashable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from tpu_magic.wire import board as b
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
 
 if TYPE_CHECKING:
     from tpu_magic.worker.seat import Seat
@@ -27,6 +28,8 @@ _Point = tuple[str, int, Any, bool]
 
 
 class Scalars:
+    """One core's values, from the moment they are held until they are published."""
+
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._waiting: dict[Hashable, _Point] = {}
@@ -56,9 +59,10 @@ class Scalars:
                 f"tpu.log({name}=...) takes a number or a tensor with one element, not a "
                 f"{type(value).__name__}{shape}. Reduce it first, for example with .mean()."
             )
-        step = self._seat.slot[b.STEPS]
+        # The kernel cannot load a subclass of str that only the cell has.
+        name, step = str.__str__(name), self._seat.slot[b.STEPS]
         self._seat.slot[b.TICKS] += 1
-        if getattr(value, "is_xla", False):
+        if self._seat.runtime.is_on_device(value):
             held = value.detach().clone() if name in self._changed_in_place else value
             self._waiting[name] = (name, step, held, True)
         else:
@@ -76,8 +80,6 @@ class Scalars:
 
     def publish(self) -> None:
         """Waits for the device, so it is not for the training thread until the cell is over."""
-        from tpu_magic.xla.runtime import fetch_computed
-
         with self._fetching:
             points = []
             for _ in range(len(self._computed)):
@@ -86,11 +88,11 @@ class Scalars:
                     points.append((name, step, value, logged))
                 else:
                     self._changed_in_place.add(name)
-            numbers = fetch_computed([value for _, _, value, _ in points])
+            numbers = self._seat.runtime.fetch_computed([value for _, _, value, _ in points])
             fetched = zip(points, numbers, strict=True)
             rows = [(name, step, number, logged) for (name, step, _, logged), number in fetched if number is not None]
             if rows:
-                self._seat.emit("scalars", points=rows)
+                self._seat.emit(e.Plotted(rows))
 
 
 def _has_one_element(value: Any) -> bool:

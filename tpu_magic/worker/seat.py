@@ -1,42 +1,64 @@
-"""A seat is one core's place in the attempt. The job's own process has one too."""
+"""A seat is one core's place in the launch. The job process has one too, and is called the body."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
-from tpu_magic.wire import board as b
-from tpu_magic.wire.channels import Channels
-from tpu_magic.wire.exchange import Exchange
-from tpu_magic.wire.frames import Frame, user_frame
-from tpu_magic.wire.job import Job
+from tpu_magic.faults import Fuses
+from tpu_magic.ipc.channels import Board, Channels
+from tpu_magic.ipc.exchange import Exchange
+from tpu_magic.ipc.link import Link
+from tpu_magic.patching import wrap
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Frame, user_frame
+from tpu_magic.protocol.job import Cell, Job
+from tpu_magic.protocol.snapshot import Call
+from tpu_magic.worker.runtime import Runtime
 from tpu_magic.worker.scalars import Scalars
 
 
 @dataclass
-class Attempt:
+class Shared:
+    """What all the seats of a job have in common. The cores get it by fork."""
+
     job: Job
+    runtime: Runtime
     channels: Channels
-    board: b.Board
+    board: Board
     # By slot, for the shards of a sharded model.
     mailboxes: list[int]
+    # The newest that this process has received, and the descriptor of its inputs.
+    cell: Cell = field(init=False)
+    inputs: int = field(init=False)
 
-    def seat(self, index: int) -> Seat:
-        return Seat(self, index)
+    def receive_cell(self) -> tuple[Cell, int]:
+        with contextlib.closing(Link(socket.socket(fileno=os.dup(self.channels.cells)))) as link:
+            cell, (inputs,) = link.receive()
+        cell.sources.register()
+        self.cell, self.inputs = cell, inputs
+        return cell, inputs
 
 
 class Seat:
-    def __init__(self, attempt: Attempt, index: int) -> None:
-        self.attempt, self.index = attempt, index
-        self.job, self.slot = attempt.job, attempt.board.slots[index]
-        self.streams = attempt.channels.streams[index]
+    """All that one core knows of itself, and its way of speaking to the kernel."""
+
+    def __init__(self, shared: Shared, index: int) -> None:
+        self.shared, self.index, self.runtime = shared, index, shared.runtime
+        self.cell, self.inputs = shared.cell, shared.inputs
+        self.fuses = Fuses(lambda *fault: self.emit(e.Faulted(*fault)))
+        self.job, self.slot = shared.job, shared.board.slots[index]
+        self.streams = shared.channels.streams[index]
         self.is_body = index == self.job.layout.cores
         self.rank, self.world_size = 0, 1
         # When the user's code began, on the job's clock.
@@ -59,15 +81,14 @@ class Seat:
     def share_state(self, kind: Any, other: Seat) -> None:
         other._states[kind] = self.state(kind)
 
-    def emit(self, kind: str, **fields: Any) -> None:
-        self.attempt.channels.emit(kind, self.index, **fields)
+    def emit(self, event: e.Event) -> None:
+        self.shared.channels.emit(self.index, event)
 
     def warn(self, warning: Diagnosis) -> None:
-        self.emit("warning", diagnosis=vars(warning))
+        self.emit(e.Warned(warning))
 
     def notify(self, text: str) -> None:
-        """The kernel shows each distinct notice once."""
-        self.emit("notice", text=text)
+        self.emit(e.Notice(text))
 
     def enter(self, stage: b.Stage) -> None:
         if stage == b.Stage.RUNNING:
@@ -88,7 +109,7 @@ class Seat:
 
     def caller(self) -> Frame | None:
         frame = user_frame(sys._getframe(1))
-        return self.job.sources.at(frame) if frame else None
+        return self.cell.sources.at(frame) if frame else None
 
     def record_collective(self, kind: str, detail: Any) -> None:
         """`detail` is hashable, and equal on all cores whose calls fit together."""
@@ -96,7 +117,7 @@ class Seat:
         call = hash((kind, detail, frame and (frame.f_code.co_filename, frame.f_lineno)))
         if call not in self._calls:
             self._calls.add(call)
-            self.emit("call", id=call, what=f"{kind} {_worded(detail)}".strip(), site=self.caller())
+            self.emit(e.CallNamed(call, Call(f"{kind} {_worded(detail)}".strip(), self.caller())))
         count = self.slot[b.COLLECTIVES]
         self.slot[b.LEDGER + count % b.LEDGER_LENGTH] = call
         self.slot[b.COLLECTIVES] = count + 1
@@ -130,8 +151,6 @@ def wait_for_ever() -> None:
 
 _SEAT = "_tpu_magic_seat"
 _in_process: list[Seat] = []
-_device_index: Callable[[], int] = int
-_start_thread = threading.Thread.start
 
 
 def seats() -> list[Seat]:
@@ -147,17 +166,16 @@ def current() -> Seat:
     if len(_in_process) < 2:
         return _in_process[0]
     # Autograd runs hooks on a native thread for each device.
-    return getattr(threading.current_thread(), _SEAT, None) or _in_process[_device_index()]
+    return getattr(threading.current_thread(), _SEAT, None) or _in_process[_in_process[0].runtime.device_index()]
 
 
-def take_seats(taken: list[Seat], device_index: Callable[[], int] = int) -> None:
-    global _device_index
-    _in_process[:], _device_index = taken, device_index
+def take_seats(taken: list[Seat]) -> None:
+    _in_process[:] = taken
     if len(taken) > 1:
         setattr(threading.current_thread(), _SEAT, taken[0])
-        threading.Thread.start = _start_with_seat  # type: ignore[assignment]
+        wrap("threading:Thread.start", _start_with_seat)
 
 
-def _start_with_seat(thread: threading.Thread) -> None:
+def _start_with_seat(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
     setattr(thread, _SEAT, current())
-    _start_thread(thread)
+    start(thread)

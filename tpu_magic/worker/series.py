@@ -1,14 +1,13 @@
 """Which series of checkpoints a core is in. Each fold of a cell has its own."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
 from tpu_magic.transfer.models import unwrapped
-from tpu_magic.wire import board as b
 from tpu_magic.worker.seat import Seat
 
 
@@ -87,5 +86,5 @@ class Series:
                 fix = "give each fold a new model and optimizer; with the same ones, it resumes the fold before it."
                 seat.warn(finding("resume-overrides", message, fix=fix))
             else:  # a fold that an earlier run has finished is no fault, so the kernel decides at the end
-                seat.emit("nothing-left", message=message, has_optimizer=bool(self.settings))
+                seat.emit(e.NothingLeft(message, bool(self.settings)))
         self._resumed_at = []

@@ -1,7 +1,5 @@
 """Puts the parameters of a model under torch_xla's FSDP together again, from every core's shards."""
 
-from __future__ import annotations
-
 import os
 import time
 import weakref
@@ -9,12 +7,14 @@ from typing import Any
 
 import torch
 
+from tpu_magic.protocol import board as b
 from tpu_magic.transfer.models import SHARDED_BY
-from tpu_magic.wire import board as b
 from tpu_magic.worker.seat import Seat
 
 
 class Shards:
+    """One core's FSDP wrappers, and its mailbox."""
+
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         # By order of making, which is the same on all cores.
@@ -33,7 +33,7 @@ class Shards:
         seat, steps = self._seat, self._seat.slot[b.STEPS]
         if living := self._living():
             shards = {at: [shard.detach().cpu() for shard in w.sharded_params] for at, w in living.items()}
-            with open(os.dup(seat.attempt.mailboxes[seat.index]), "wb") as mailbox:
+            with open(os.dup(seat.shared.mailboxes[seat.index]), "wb") as mailbox:
                 mailbox.seek(0)
                 mailbox.truncate()
                 torch.save(shards, mailbox)
@@ -56,14 +56,14 @@ class Shards:
     def _wait_for_posts(self, at_one_step: bool) -> dict[int, Any]:
         seat = self._seat
         indexes = range(seat.world_size) if seat.exchange else [seat.index]
-        slots = seat.attempt.board.slots
+        slots = seat.shared.board.slots
         seat.slot[b.WAIT] = b.IN_COLLECTIVE
         while not all(slots[index][b.POSTED] for index in indexes):
             time.sleep(0.01)
         seat.slot[b.WAIT] = b.NOT_WAITING
         if at_one_step and len({slots[index][b.POSTED] for index in indexes}) > 1:
             raise ValueError("the cores have their shards from different steps")
-        paths = {slots[index][b.RANK]: f"/proc/self/fd/{seat.attempt.mailboxes[index]}" for index in indexes}
+        paths = {slots[index][b.RANK]: f"/proc/self/fd/{seat.shared.mailboxes[index]}" for index in indexes}
         return {
             rank: torch.load(path, weights_only=True, mmap=True) if os.path.getsize(path) else {}
             for rank, path in paths.items()

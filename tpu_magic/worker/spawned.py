@@ -1,7 +1,5 @@
 """A function that the cell spawns, and the way in which what core 0 did finds back to the cell."""
 
-from __future__ import annotations
-
 import copy
 import json
 import os
@@ -9,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_magic.ipc.channels import Tail, memory_file
+from tpu_magic.protocol import board as b
 from tpu_magic.transfer.changes import Baseline, Root, living_nodes
 from tpu_magic.transfer.models import is_model, reachable, trained_kinds
 from tpu_magic.transfer.result_loader import Loader, Policy
@@ -16,9 +16,7 @@ from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.results import is_data
 from tpu_magic.transfer.store import Entry, Manifest, Sink, Source
 from tpu_magic.transfer.thread_copy import copy_for_thread
-from tpu_magic.wire import board as b
-from tpu_magic.wire.channels import Tail, memory_file
-from tpu_magic.worker.core import live
+from tpu_magic.worker.core import run_user_code
 from tpu_magic.worker.delivery import Delivery, context_for
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.seat import Seat
@@ -81,11 +79,15 @@ class Untrained:
 
 @dataclass
 class _Watched:
+    """The cell's objects, as they were before the spawn."""
+
     namespace: dict[str, Any]
     baseline: Baseline
 
 
 class SpawnedFunction:
+    """`prepare` and `run` are for the cores, and `collect` for the body."""
+
     def __init__(self, body: Seat, function: Callable[..., Any], args: Any, forks: bool) -> None:
         self._body, self._forks = body, forks
         self._original = (function, tuple(args))
@@ -130,7 +132,7 @@ class SpawnedFunction:
                 if exit.code not in (None, 0):
                     raise
 
-        live(seat, call, lambda: self._deliver(seat, seat.slot[b.STEPS] > steps_before))
+        run_user_code(seat, call, lambda: self._deliver(seat, seat.slot[b.STEPS] > steps_before))
 
     def _deliver(self, seat: Seat, has_stepped: bool) -> None:
         if seat.rank != 0:
@@ -146,7 +148,7 @@ class SpawnedFunction:
             if not is_model(root.value) or (self._body.state(Untrained).has(root.value) and not has_stepped):
                 return False
             is_sharded = any(id(layer) in writer.context.whole for layer in root.value.modules())
-            return is_sharded or any(tensor.is_xla for tensor in _tensors(root.value).values())
+            return is_sharded or any(map(self._body.runtime.is_on_device, _tensors(root.value).values()))
 
         namespace, items = writer.context.namespace, []
         for group, roots in enumerate(writer.context.changes.groups):

@@ -1,7 +1,5 @@
 """Reads where a process's threads are. Not by signal: such a dump can crash a process that is running Python."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

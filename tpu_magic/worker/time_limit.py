@@ -1,14 +1,12 @@
 """Ends a cell for --time-limit: not at its last checkpoint, but as it sets out to train beyond it."""
 
-from __future__ import annotations
-
 import ast
 import linecache
 import sys
 from types import FrameType
 from typing import Any
 
-from tpu_magic.wire.frames import is_library
+from tpu_magic.protocol.frames import is_library
 from tpu_magic.worker.failure import TimeUp
 
 

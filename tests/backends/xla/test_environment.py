@@ -1,0 +1,48 @@
+import pytest
+
+from tpu_magic.backends.xla.environment import worker_environment
+from tpu_magic.protocol.job import Layout
+
+V5E = Layout("tpu", 8, 1, "v5e")
+DEFAULTS = {"TORCH_WARM_POOL": "0", "USE_TF": "0", "USE_FLAX": "0"}
+BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+
+
+def test_inherited_topology_is_cleaned():
+    inherited = {
+        "TPU_PROCESS_ADDRESSES": "local",
+        "CLOUD_TPU_TASK_ID": "0",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_VISIBLE_CHIPS": "0",
+        "XRT_TPU_CONFIG": "x",
+        "PJRT_DEVICE": "CPU",
+        "TPU_WORKER_HOSTNAMES": "WARNING: could not determine",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "MINE": "kept",
+    }
+    assert worker_environment(inherited, V5E) == {
+        "PJRT_DEVICE": "TPU",
+        **DEFAULTS,
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1",
+        "MINE": "kept",
+    }
+    assert worker_environment({}, V5E) == {"PJRT_DEVICE": "TPU", **DEFAULTS}
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (f" {BARRIER}=true", None),
+        (f"--mine=1 {BARRIER}=true --also=2", "--mine=1 --also=2"),
+        (f"{BARRIER} --mine=1", "--mine=1"),
+        (f"{BARRIER}=false", f"{BARRIER}=false"),
+    ],
+)
+def test_what_importing_jax_has_set_does_not_reach_the_workers(flags, kept):
+    environment = worker_environment({"LIBTPU_INIT_ARGS": flags, "TPU_ML_PLATFORM": "JAX"}, V5E)
+    assert environment.get("LIBTPU_INIT_ARGS") == kept and "TPU_ML_PLATFORM" not in environment

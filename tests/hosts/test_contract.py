@@ -1,0 +1,71 @@
+"""What `Host` and `Runtime` promise to a Launch. Each pair of host and backend must pass these."""
+
+import os
+import sys
+import uuid
+
+import pytest
+from harness import TAG, clean_environment, tagged
+
+from tpu_magic.backends.xla.profile import XlaProfile
+from tpu_magic.hosts.local.host import LocalHost
+from tpu_magic.ipc.channels import memory_file
+from tpu_magic.options import RunOptions
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.protocol.job import Cell, Job, Layout, Program
+from tpu_magic.run.launch import Launch
+from tpu_magic.watch.monitor import Monitor
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    profile, tag = XlaProfile(), uuid.uuid4().hex
+    host, folder = LocalHost(profile), str(tmp_path_factory.mktemp("job"))
+
+    def launch(mode, layout):
+        job = Job(mode, layout, folder, sys.path, profile.environment(clean_environment(**{TAG: tag}), layout))
+        output = {}
+
+        def note(decision):
+            for rank, data in decision.output:
+                output[rank] = output.get(rank, b"") + data
+
+        return Launch(host, job, note), output
+
+    yield launch
+    assert [process.ppid() for process in tagged(tag)] == [os.getpid()]  # only the launcher
+    host.close()
+    assert tagged(tag) == []
+
+
+def run(launch, source, is_last=False):
+    cell = Cell(Program("<cell>", source), Sources({"<cell>": ("Cell", source)}), is_last=is_last)
+    with open(memory_file("inputs"), "rb") as inputs:
+        return launch.run(cell, inputs, Monitor(launch.job, cell, RunOptions(), launch.job.clock()), lambda: 0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "layout", "expected"),
+    [
+        ("cores", Layout("cpu", 2), {0: b"[1.0, 2.0]\n", 1: b"[1.0, 2.0]\n"}),
+        ("cores", Layout("cpu", 1, 2), {0: b"[1.0, 2.0]\n", 1: b"[1.0, 2.0]\n"}),
+        ("once", Layout("cpu", 2), {None: b"[1.0]\n"}),
+        ("spmd", Layout("cpu", 2), {0: b"[1.0]\n"}),
+    ],
+)
+def test_a_second_cell_finds_each_cores_own_variables(start, mode, layout, expected):
+    launch, output = start(mode, layout)
+    with launch:
+        first = run(launch, "import torch\nmine = torch.tensor(tpu.rank + 1.0).to(tpu.device)")
+        assert (first.status, launch.state) == ("succeeded", "idle")
+        assert run(launch, "print(tpu.gather(mine.item()))", is_last=True).status == "succeeded"
+    assert (output, launch.state) == (expected, "stopped")
+
+
+def test_a_failure_breaks_the_launch(start):
+    launch, _ = start("cores", Layout("cpu", 2))
+    with launch:
+        cause = run(launch, "1 / (1 - tpu.rank)\ntpu.gather(0)").diagnosis
+        assert (cause.code, cause.cores, launch.state) == ("user-error", [1], "broken")
+        with pytest.raises(RuntimeError, match="broken cannot submit"):
+            run(launch, "pass")

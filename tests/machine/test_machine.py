@@ -1,0 +1,163 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import is_alive, make_tpu, tpu_magic
+
+from tpu_magic.errors import BadUsage, SetupError
+from tpu_magic.limits import Limits
+from tpu_magic.machine.chips import find_chips
+from tpu_magic.machine.holders import check_access
+from tpu_magic.machine.layout import choose_device, layout_for
+from tpu_magic.machine.memory import MemoryGauge
+from tpu_magic.machine.processes import MARKER, new_marker
+from tpu_magic.protocol.job import Layout
+from tpu_magic.protocol.snapshot import Memory
+from tpu_magic.run.session import Session
+
+V5E = Layout("tpu", 8, 1, "v5e")
+
+
+@pytest.mark.parametrize(
+    ("device", "count", "subsystem", "expected"),
+    [
+        ("0x0027", 4, "0x004e", Layout("tpu", 4, 2, "v2")),
+        ("0x0027", 4, "0x004f", Layout("tpu", 4, 2, "v3")),
+        ("0x005e", 4, "", Layout("tpu", 4, 1, "v4")),
+        ("0x0063", 8, "", V5E),
+        ("0x0062", 4, "", Layout("tpu", 4, 1, "v5p")),
+        ("0x006f", 1, "", Layout("tpu", 1, 1, "v6e")),
+    ],
+)
+def test_chips_are_found_on_pci(tmp_path, device, count, subsystem, expected):
+    nodes = make_tpu(tmp_path, device, count, subsystem)
+    chips = find_chips(tmp_path)
+    assert list(chips.nodes) == nodes and choose_device("auto", chips, {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "environment", "said"),
+    [
+        ("auto", {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "COLAB_RELEASE_TAG": "x"}, "Settings > Accelerator"),
+        ("auto", {"COLAB_RELEASE_TAG": "x"}, "Change runtime type"),
+        ("tpu", {}, "TPU VM"),
+    ],
+)
+def test_no_tpu(device, environment, said):
+    with pytest.raises(SetupError, match=f"(?s)no-tpu.*{said}"):
+        choose_device(device, None, environment)
+    assert choose_device("auto", None, {"KAGGLE_USERNAME": "x"}) == Layout("cpu", 8)
+
+
+@pytest.mark.parametrize(
+    "environment", [{"TPU_WORKER_HOSTNAMES": "a,b"}, {"TPU_HOST_BOUNDS": "2,2,1"}, {"TPU_ACCELERATOR_TYPE": "v6e-16"}]
+)
+def test_one_host_of_a_pod(tmp_path, environment):
+    make_tpu(tmp_path, "0x006f", 4)
+    with pytest.raises(SetupError, match="multi-host"):
+        choose_device("auto", find_chips(tmp_path), environment)
+
+
+def test_a_tpu_takes_one_core_or_all():
+    assert (layout_for(V5E, (1, 1)).cores, layout_for(V5E, (4, 2))) == (1, V5E)
+    with pytest.raises(BadUsage, match="1 or 8"):
+        layout_for(V5E, (4, 1))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/a/b",
+            "sys/fs/cgroup/a/b/memory.max": "max",
+            "sys/fs/cgroup/a/memory.max": "1000",
+            "sys/fs/cgroup/a/memory.current": "900",
+            "sys/fs/cgroup/a/memory.stat": "inactive_file 200\nshmem 50",
+            "sys/fs/cgroup/a/memory.events": "oom_kill 3",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/not/visible\n0::/",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 200",
+            "sys/fs/cgroup/memory/memory.oom_control": "oom_kill 3",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_containers_limit(tmp_path, files):
+    for name, text in {**files, "proc/meminfo": "MemTotal: 99 kB\nMemFree: 1 kB\nMemAvailable: 50 kB"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (MemoryGauge(tmp_path).read(), MemoryGauge(tmp_path).kills()) == (Memory(1000, 300), 3)
+
+
+@pytest.fixture
+def hold(tmp_path):
+    node, started = make_tpu(tmp_path)[2], []
+
+    def start(marker=None):
+        with open(node) as file:
+            environment = {MARKER: marker} if marker else {}
+            started.append(
+                subprocess.Popen([sys.executable, "-c", "__import__('time').sleep(999)"], stdin=file, env=environment)
+            )
+        return started[-1].pid
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def session_on(root):
+    session = Session()
+    session.chips, session.limits = find_chips(root), Limits(handover=0)
+    return session
+
+
+@pytest.mark.parametrize(
+    ("marker", "said"), [(None, "time.*sleep"), (new_marker(), "Another notebook")], ids=["stranger", "live"]
+)
+def test_a_holder_that_is_not_our_stray_is_named_and_left(tmp_path, hold, marker, said):
+    pid = hold(marker)
+    with pytest.raises(SetupError, match=f"(?s)device-busy.*{said}") as error:
+        session_on(tmp_path).wait_for_chips(lambda: False)
+    assert f"pid {pid}" in str(error.value) and is_alive(pid)
+
+
+def test_the_stray_of_a_dead_kernel_is_reaped(tmp_path, hold):
+    pid = hold(f"{os.getpid()}.1:same-pid-but-another-start")
+    session_on(tmp_path).wait_for_chips(lambda: False)
+    assert not is_alive(pid)
+
+
+def test_permission(tmp_path, monkeypatch):
+    make_tpu(tmp_path)
+    assert check_access(find_chips(tmp_path)) is None
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may open anything
+    assert check_access(find_chips(tmp_path)).code == "device-permission"
+
+
+def test_doctor(tmp_path, hold):
+    assert tpu_magic("doctor", "--root", tmp_path / "sys", cwd=tmp_path).returncode == 0
+    assert tpu_magic("doctor", "--root", "nowhere", cwd=tmp_path).returncode == 2
+    pid = hold()
+    result = tpu_magic("doctor", "--json", "--root", tmp_path, cwd=tmp_path, XRT_TPU_CONFIG="x")
+    findings = {finding["code"]: finding for finding in json.loads(result.stdout)["findings"]}
+    assert result.returncode == 1 and findings.keys() >= {"device-busy", "legacy-xrt"}
+    assert f"kill {pid}" in findings["device-busy"]["fix"] and is_alive(pid)
+
+
+def test_a_dry_run_for_the_tpu_prints_the_plan(tmp_path, capsys):
+    from tpu_magic.options import SetupOptions
+    from tpu_magic.run.setup import Setup
+    from tpu_magic.views.checklist import Checklist
+
+    make_tpu(tmp_path)
+    session = Session(tmp_path)
+    Setup(session, SetupOptions(dry_run=True), Checklist()).run()
+    output = capsys.readouterr().out
+    assert "8 cores of a TPU v5e" in output and "Dry run" in output and not session.is_set_up

@@ -1,0 +1,48 @@
+import ast
+
+import pytest
+
+from tpu_magic.source.names import analyse
+from tpu_magic.source.usage import Usage
+
+
+@pytest.mark.parametrize(
+    ("source", "needed"),
+    [
+        ("a = a + b", "a b"),
+        ("a = 1\nb = a", ""),
+        ("a += 1", "a"),
+        ("if c:\n  a = 1\nb = a", "c a"),
+        ("if c:\n  a = 1\nelse:\n  a = 2\nb = a", "c"),
+        ("for a in c:\n  b = a\nd = b", "c b"),
+        ("with c as a:\n  b = a\nd = b", "c"),
+        ("try:\n  a = c\nexcept E as e:\n  b = a, e", "c E a"),
+        ("b = [a for a in c if a > d]\ne = a", "c d a"),
+        ("def f(x=d):\n  return a, x, g()\ndef g():\n  return b\na = 1\nf()", "d b"),
+        ("def f():\n  return a\nf()\na = 1", "a"),
+        ("def unused():\n  return a", ""),
+        ("class A(B):\n  k = c\n  def f(self):\n    return k\nA()", "B c k"),
+        ("import a.b as c, d.e\nf = c, d, lambda x: x + g", "g"),
+        ("match c:\n  case [a, *b]:\n    d = a, b", "c"),
+    ],
+)
+def test_names_that_may_be_read_before_they_are_assigned(source, needed):
+    assert set(analyse(ast.parse(source)).needed) == set(needed.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "mode"),
+    [
+        ("import torch_xla as t\nt.launch(f)", "once"),
+        ("from accelerate import notebook_launcher as go\ngo(f)", "once"),
+        ("import lightning as L\nL.Trainer().fit(m)", "once"),
+        ("from transformers import Trainer\nTrainer().train()", "cores"),
+        ("import torch_xla\nrocket.launch()  # xmp.spawn\n'torch_xla.launch(f)'", "cores"),
+        ("import torch_xla\ndef unused():\n  torch_xla.launch(f)", "cores"),
+        ("from torch_xla import runtime\nruntime.use_spmd()", "spmd"),
+    ],
+)
+def test_the_mode_that_auto_picks(source, mode):
+    tree, usage = ast.parse(source), Usage()
+    usage.add_tree(tree, {}, analyse(tree).unused)
+    assert usage.mode({}) == mode

@@ -1,0 +1,90 @@
+"""The Monitor, with made-up reports and a made-up time."""
+
+import logging
+
+import pytest
+
+from tpu_magic.options import RunOptions
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.protocol.job import Cell, Job, Layout, Program
+from tpu_magic.protocol.outcome import Button
+from tpu_magic.protocol.report import Report, SlotReport
+from tpu_magic.protocol.snapshot import Memory
+from tpu_magic.units import GIB
+from tpu_magic.watch import monitor as monitor_module
+from tpu_magic.watch.monitor import Monitor
+
+JOB = Job("cores", Layout("cpu", 2), "", [])
+ROOMY, FULL = Memory(16 * GIB, 8 * GIB), Memory(16 * GIB, 0)
+
+
+def watching(deadline=None, asks=False, **options):
+    return Monitor(JOB, Cell(Program("", ""), Sources(), deadline=deadline), RunOptions(**options), 0, asks=asks)
+
+
+def report(beat, steps=1, events=(), memory=ROOMY):
+    slots = []
+    for rank, stage in enumerate([b.Stage.RUNNING, b.Stage.RUNNING, b.Stage.SPAWNING]):
+        counters = [0] * b.LEDGER
+        counters[b.PID], counters[b.RANK], counters[b.STAGE] = rank + 1, rank, stage
+        counters[b.HEARTBEAT], counters[b.STEPS], counters[b.STARTED_NS] = beat, steps, 1
+        slots.append(SlotReport(counters))
+    return Report(tuple(slots), tuple(events), memory)
+
+
+def until_the_end(monitor, make=report):
+    decisions = []
+    while not (decisions and decisions[-1].ending):
+        now = len(decisions) + 1
+        assert now < 2000, "it never ended"
+        decisions.append(monitor.update(make(now), now))
+    return decisions
+
+
+def test_a_hang_asks_for_stacks_before_it_ends_the_cell():
+    *_, asking, last = decisions = until_the_end(watching(hang_timeout=20))
+    assert (asking.wants, last.ending.status, last.ending.diagnosis.code) == ("stacks", "hung", "stall")
+    assert len(decisions) == 22
+
+
+def test_a_pause_of_the_machine_is_no_hang():
+    monitor = watching(hang_timeout=20)
+    assert [monitor.update(report(1), now).wants for now in (1, 10_000)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("button", "status"), [(Button.RESET, "hung"), (Button.STOP, "stopped"), (Button.KEEP_WAITING, None)]
+)
+def test_a_click_answers_the_alarm(button, status):
+    monitor = watching(hang_timeout=5, asks=True)
+    assert [monitor.update(report(now), now) for now in range(10)][-1].alarm.diagnosis.code == "stall"
+    decision = monitor.update(report(10), 10, button)
+    assert (decision.ending and decision.ending.status, decision.alarm) == (status, None)
+
+
+def test_a_cell_that_is_not_the_last_ends_with_its_last_core():
+    monitor = watching()
+    first, second = (monitor.update(report(1, events=[(rank, e.CellEnded())]), 1) for rank in range(2))
+    assert (first.ending, second.ending.status) == (None, "succeeded")
+
+
+CHECKS = {
+    "check_ram": ("host-oom", {}, lambda now: report(now, steps=now, memory=FULL if now > 5 else ROOMY)),
+    "Monitor._check_time": ("time-limit", {"deadline": 9, "time_limit": 9}, lambda now: report(now, steps=now)),
+    "judge": ("stall", {"hang_timeout": 5}, report),
+}
+
+
+@pytest.mark.parametrize(
+    ("broken", "working"), [(one, other) for one in [*CHECKS, "find_straggler"] for other in CHECKS if one != other]
+)
+def test_a_fault_turns_off_one_check_alone_and_is_logged_once(monkeypatch, caplog, broken, working):
+    code, options, make = CHECKS[working]
+    monkeypatch.setattr(f"{monitor_module.__name__}.{broken}", lambda *_: 1 / 0)
+    with caplog.at_level(logging.ERROR, "tpu_magic"):
+        decisions = until_the_end(watching(**options), make)
+    faults = [event for decision in decisions for _, event in decision.events if isinstance(event, e.Faulted)]
+    assert decisions[-1].ending.diagnosis.code == code
+    assert len(faults) == len(caplog.records) == 1 and "ZeroDivisionError" in faults[0].traceback

@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpu_magic.limits import Limits
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.frames import Frame
+from tpu_magic.protocol.snapshot import Call, Core, Memory, Snapshot
+from tpu_magic.units import GIB
+from tpu_magic.watch.alarm import AlarmClock
+from tpu_magic.watch.ram_guard import check_ram
+from tpu_magic.watch.verdict import judge
+
+STEP = Call("all_reduce", Frame("Cell 1", 9, "f", "step()", True))
+STRAY = Call("all_reduce", Frame("Cell 1", 5, "f", "stray()", True))
+
+
+def core(rank, silent, calls=(), **fields):
+    times = {"since_progress": silent, "since_output": silent, "since_activity": silent}
+    return Core(rank, **{**times, "collectives": len(calls), "ledger": tuple(calls), **fields})
+
+
+def snapshot(*cores, **fields):
+    return Snapshot(0, cores, Core(None, stage=b.Stage.SPAWNING), **fields)
+
+
+def verdict(*cores, timeout=None, **fields):
+    found = judge(snapshot(*cores, **fields), Limits(), timeout)
+    return found and (found.code, found.cores)
+
+
+def test_a_lazy_tpu_deadlock_needs_no_core_inside_a_collective():
+    def at(silent):
+        ahead = [core(rank, silent, [STEP] * 45, wait=b.IN_SYNC) for rank in (0, 2)]
+        return verdict(ahead[0], core(1, silent, [STEP] * 40, stage=b.Stage.DONE), ahead[1])
+
+    assert (at(9.9), at(10)) == (None, ("collective-mismatch", [1]))
+
+
+def test_a_stray_call_that_paired_up_is_named_by_its_own_line():
+    done = [core(rank, 10, [STEP] * 4, stage=b.Stage.DONE) for rank in (1, 2)]
+    found = judge(snapshot(core(0, 10, [STEP, STEP, STRAY, STEP, STEP]), *done), Limits())
+    assert found.cores == [0] and "stray()" in found.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "last_healthy", "first_hung"),
+    [
+        ({}, {}, 299, 300),
+        ({}, {"longest_gap": 100}, 999, 1000),
+        ({"since_activity": 0}, {}, 3599, 3600),
+        ({"since_activity": 0}, {"timeout": 20}, 19, 20),
+        ({"since_activity": 0, "compiling": True}, {"timeout": 20}, 3599, 3600),
+        ({"patience": 7200}, {"timeout": 20}, 7199, 7200),
+    ],
+)
+def test_when_a_late_core_becomes_a_stall(fields, options, last_healthy, first_hung):
+    def at(silent):
+        return verdict(core(0, silent, [STEP], **fields), core(1, silent, [STEP, STEP]), **options)
+
+    assert (at(last_healthy), at(first_hung)) == (None, ("stall", [0]))
+
+
+@given(st.lists(st.integers(0, 30), min_size=2, max_size=8), st.floats(0, 299), st.integers(5, 40))
+def test_cores_at_any_points_of_one_program_are_healthy(counts, silent, window):
+    program = [Call(f"call {index % 7}", None) for index in range(30)]
+    cores = [core(rank, silent, program[:count][-window:], collectives=count) for rank, count in enumerate(counts)]
+    assert verdict(*cores) is None
+
+
+def test_the_alarm_counts_down_snoozes_and_clears():
+    clock, hang = AlarmClock(900), object()
+    assert clock.update(0, None) is None and clock.update(10, hang).remaining == 900
+    assert clock.update(110, hang).remaining == 800
+    clock.snooze(110)
+    assert clock.update(1009, hang) is None and clock.update(1010, hang).remaining == 900
+    clock.snooze(1010)
+    assert clock.update(1011, None) is None and clock.update(1012, hang).remaining == 900
+
+
+def test_the_ram_guard_says_what_would_fit():
+    cores = [Core(rank, pid=rank + 1, ram=5 * GIB, worker_ram=4 * GIB, workers=4) for rank in range(8)]
+    full = snapshot(*cores, ram=40 * GIB, memory=Memory(42 * GIB, GIB))
+    assert check_ram(full, None).code == "host-oom" and check_ram(full, None).fix.startswith("num_workers=3 ")
+    assert check_ram(replace(full, memory=Memory(48 * GIB, 6 * GIB)), None).code == "ram-pressure"
+    assert check_ram(replace(full, memory=Memory(96 * GIB, 50 * GIB)), None) is None

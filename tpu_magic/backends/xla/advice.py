@@ -1,0 +1,175 @@
+"""Notices, on each core, what makes training slow or wrong. Each warning needs a pattern, not one instance."""
+
+import sys
+import time
+import weakref
+from collections import deque
+from types import FrameType
+from typing import Any
+
+from tpu_magic.backends.xla.native import counter, fallback_counts
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.machine.files import text_of
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.frames import Frame, is_library, quoted
+from tpu_magic.transfer.models import parameters_of
+from tpu_magic.worker.seat import Seat
+
+_DETACHED = (
+    "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient. Nothing is trained."
+)
+_REPEATS = 3
+# A clean loop compiles in its first steps, for a short last batch, and for evaluation.
+_COMPILE_WINDOW, _COMPILING_STEPS, _COMPILING_SYNCS = 12, 7, 10
+_PACE_WINDOW = 9
+_EARLY_STEPS = 100
+_EARLY_SYNCS, _THEN_EVERY = 40, 50
+
+
+def _queued_ns() -> int:
+    """How long this thread has been ready to run, with no CPU for it. Not every system says."""
+    return int((text_of("/proc/thread-self/schedstat") or "0 0").split()[1])
+
+
+class Advisor:
+    """One core's. The hooks tell it of each step, sync and read."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._given: set[str] = set()
+        self._syncs = 0
+        self._compiles = counter("UncachedCompile")
+        self._compiled_in: deque[tuple[str, int]] = deque(maxlen=_COMPILE_WINDOW)
+        self._reads: dict[tuple[str, int], tuple[int, int]] = {}
+        self._reductions_seen: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._fallbacks: _FallbackFinder | None = None
+        self._paces: list[int] = []
+        self._stepped_at = self._steps_for_nothing = 0
+        self._queued = _queued_ns()
+        # The hooks keep these three.
+        self.reductions = self.waited_ns = 0
+        # A virtual collective computes the step early. On a TPU it would be pending until the sync.
+        self.would_be_pending = False
+
+    def _warn(self, code: str, message: str, site: Frame | None) -> None:
+        if code not in self._given:
+            self._given.add(code)
+            self._seat.warn(finding(code, message + quoted(site), cores=[self._seat.rank]))
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
+            self._check_attached(optimizer)
+        if self._seat.world_size == 1:
+            return
+        now = time.monotonic_ns()
+        self._paces.append(now - self._stepped_at - self.waited_ns)
+        self._stepped_at, self.waited_ns = now, 0
+        if len(self._paces) == _PACE_WINDOW:  # the median, so that one evaluation or save does not count
+            # Virtual cores often outnumber the CPUs, and a core that waits for one is not to blame.
+            queued = _queued_ns() if self._seat.job.layout.virtual else 0
+            delay, self._queued = (queued - self._queued) // _PACE_WINDOW, queued
+            self._seat.slot[b.OWN_STEP_NS] = max(1, sorted(self._paces)[_PACE_WINDOW // 2] - delay)
+            self._paces.clear()
+        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
+            self._check_reduced(optimizer)
+
+    def _check_attached(self, optimizer: Any) -> None:
+        parameters = parameters_of(optimizer)
+        if self._seat.scalars.has_loss and not any(p.is_xla or p.grad is not None for p in parameters):
+            self._steps_for_nothing += 1
+            if self._steps_for_nothing == _REPEATS:
+                self._warn("optimizer-detached", _DETACHED, self._seat.caller())
+
+    def close(self) -> None:
+        """At the end of the core's code, for what a short run has had no time to show."""
+        self.check_fallbacks(final=True)
+        if _REPEATS > self._steps_for_nothing >= self._seat.slot[b.STEPS] > 0:
+            self._warn("optimizer-detached", _DETACHED, None)
+
+    def _check_reduced(self, optimizer: Any) -> None:
+        """A sharded model reduces too, by reduce_scatter."""
+        before, bare = self._reductions_seen.get(optimizer, (0, 0))
+        bare = bare + 1 if before == self.reductions else 0
+        self._reductions_seen[optimizer] = (self.reductions, bare)
+        if bare == 2 and any(p.is_xla for p in parameters_of(optimizer)):
+            message = "The optimizer steps without a gradient reduction, so each core trains a different model."
+            self._warn("weights-diverged", message, self._seat.caller())
+
+    def after_sync(self) -> None:
+        self._syncs += 1
+        self.would_be_pending = False
+        if (compiles := counter("UncachedCompile")) != self._compiles:
+            self._compiles = compiles
+            self._note_compile()
+        if self._syncs < _EARLY_SYNCS or self._syncs % _THEN_EVERY == 0 or self._fallbacks:
+            self.check_fallbacks()
+
+    def _note_compile(self) -> None:
+        steps = self._seat.slot[b.STEPS]
+        # An inference loop has no steps.
+        unit, count, enough = ("steps", steps, _COMPILING_STEPS) if steps else ("syncs", self._syncs, _COMPILING_SYNCS)
+        if (unit, count) not in self._compiled_in:
+            self._compiled_in.append((unit, count))
+        recent = sum(kind == unit and count - at < _COMPILE_WINDOW for kind, at in self._compiled_in)
+        if recent >= enough:
+            message = f"XLA compiled in {recent} of the last {min(count, _COMPILE_WINDOW)} {unit}: "
+            self._warn("recompilation", message + "shapes, or the graph, keep changing.", self._seat.caller())
+
+    def before_read(self, tensor: Any, caller: FrameType) -> None:
+        """Of a device tensor's value, by the user's own code."""
+        if "host-sync" in self._given or not (self.would_be_pending or self._seat.runtime.is_pending(tensor)):
+            return
+        site, step = (caller.f_code.co_filename, caller.f_lineno), self._seat.slot[b.STEPS]
+        last, streak = self._reads.get(site, (-2, 0))
+        self._reads[site] = step, streak = step, streak + 1 if step == last + 1 else streak if step == last else 1
+        if streak >= _REPEATS:
+            message = "A value is read at every step before the step's sync, so the core waits for an extra graph."
+            self._warn("host-sync", message, self._seat.cell.sources.at(caller))
+
+    def check_fallbacks(self, *, final: bool = False) -> None:
+        if "cpu-fallback" in self._given or not (counts := fallback_counts()):
+            return
+        self._fallbacks = finder = self._fallbacks or _FallbackFinder(self._seat, self._syncs)
+        if finder.site or final or self._syncs - finder.since >= 2 * _REPEATS:
+            finder.stop()
+            self._fallbacks = None
+            if repeated := [
+                name for name, count in counts.items() if count >= _REPEATS * self._seat.job.layout.threads
+            ]:
+                message = f"XLA lacks {', '.join(sorted(repeated))}, so every use cuts the graph and runs on the CPU."
+                self._warn("cpu-fallback", message, finder.site)
+
+
+class _FallbackFinder:
+    """XLA only counts fallbacks, so this follows the user's lines for a few steps to see where a count moves."""
+
+    def __init__(self, seat: Seat, since: int) -> None:
+        self._seat, self.since = seat, since
+        self.site: Frame | None = None
+        self._names = list(fallback_counts())
+        self._count, self._previous = self._total(), ("", 0, "")
+        self._tracing = sys.gettrace() is None  # a debugger was there first
+        if self._tracing:
+            frame: FrameType | None = sys._getframe()
+            while frame:
+                frame.f_trace, frame = self._trace(frame, "call", None), frame.f_back
+            sys.settrace(self._trace)
+
+    def _total(self) -> int:
+        return sum(map(counter, self._names))
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.site or is_library(frame.f_code.co_filename):
+            return None
+        if (count := self._total()) != self._count and self._previous[0]:
+            self.site = self._seat.cell.sources.frame(*self._previous)
+        # After a return, the rest of the caller's line runs with no event of its own.
+        running = frame.f_back if event == "return" and frame.f_back else frame
+        if not is_library(running.f_code.co_filename):
+            self._previous = (running.f_code.co_filename, running.f_lineno, running.f_code.co_name)
+        self._count = count
+        return self._trace
+
+    def stop(self) -> None:
+        if self._tracing:
+            sys.settrace(None)

@@ -1,0 +1,174 @@
+"""The smallest change that gives a matched set of packages. A pure function of the inspection."""
+
+from packaging.version import InvalidVersion, Version
+
+from tpu_magic.backends.xla.builds import BUILDS, OLDEST_PYTHON, Build
+from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.errors import BadUsage, SetupError
+from tpu_magic.install.inspection import Installed
+from tpu_magic.install.plan import Plan
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """Three numbers, without `+cpu` or `.dev`; empty for a missing or unreadable version."""
+    try:
+        return (*Version(version or "").release, 0, 0)[:3]
+    except InvalidVersion:
+        return ()
+
+
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def make_plan(
+    installed: Installed, *, tpu: bool, wanted: str | None = None, strict: bool = False, may_replace: bool = False
+) -> Plan:
+    """`strict` is for after a failed probe: it no longer trusts what is merely likely to work.
+
+    `may_replace` allows removing torch-tpu, and taking jax back to a release that fits libtpu.
+    """
+    plan, have = Plan(), installed.packages
+    if not wanted and not strict and "torch" in have and release(have.get("torch_xla"))[:2] > BUILDS[0].minor:
+        plan.notes.append(f"torch_xla {have['torch_xla']} is newer than this tpu_magic knows; the probe decides.")
+        if tpu and "libtpu" not in have:
+            plan.notes.append(f"libtpu is missing: `%pip install 'torch_xla[tpu]=={have['torch_xla']}'`.")
+    else:
+        options = [(_torch_changes(build, have, wanted, strict), build) for build in _candidates(installed, wanted)]
+        # torch is by far the largest download, and what the user's other packages were built for.
+        plan.install, build = min(options, key=lambda option: ("torch" in option[0], len(option[0])))
+        if plan.install:
+            plan.problems.append(_mismatch(have, plan.install))
+        if tpu:
+            _plan_libtpu(plan, installed, build, strict, may_replace)
+    finish_plan(plan, installed, tpu=tpu, strict=strict, may_replace=may_replace)
+    return plan
+
+
+def finish_plan(
+    plan: Plan, installed: Installed, *, tpu: bool, strict: bool = False, may_replace: bool = False
+) -> None:
+    """The part that does not depend on which torch_xla was chosen."""
+    _plan_torch_tpu(plan, installed.packages, may_replace)
+    if tpu:
+        _plan_preset(plan, installed, strict)
+        _plan_tensorflow(plan, installed, strict)
+    if installed.libpython:
+        plan.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, (installed.loader_path, installed.libpython)))
+        plan.notes.append(f"The workers get {installed.libpython} on their loader path, for libpython.")
+    elif installed.libpython is None:
+        python = _dotted(installed.python)
+        fix = f"install it, for example `!apt-get install -y libpython{python}`, or use a Python built as shared."
+        plan.problems.append(finding("libpython-missing", f"libpython{python}.so.1.0 was not found.", fix=fix))
+
+
+def _plan_torch_tpu(plan: Plan, have: dict[str, str], may_replace: bool) -> None:
+    if "torch-tpu" not in have:
+        return
+    if may_replace:
+        plan.remove.append("torch-tpu")
+        message = f"This environment has torch_tpu {have['torch-tpu']}, which cannot share it with torch_xla."
+        plan.problems.append(finding("version-mismatch", message))
+    elif plan.changes_packages:
+        raise keeping_torch_tpu(have["torch-tpu"])
+    else:
+        plan.environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        plan.notes.append(f"torch_tpu {have['torch-tpu']} stays installed; the workers do not load it.")
+
+
+def keeping_torch_tpu(version: str) -> SetupError:
+    message = (
+        f"This environment has torch_tpu {version}, on which this tpu_magic cannot run yet. It needs a newer torch "
+        "and libtpu than torch_xla does. Installing torch_xla's would break it, so nothing was changed."
+    )
+    fix = "run `%tpu_setup --backend xla` to replace it, or use a separate environment for tpu_magic."
+    return SetupError(finding("version-mismatch", message, fix=fix))
+
+
+def _candidates(installed: Installed, wanted: str | None) -> list[Build]:
+    builds = [b for b in BUILDS if not wanted or wanted in (_dotted(b.minor), *b.torch_xla)]
+    if not builds:
+        known = ", ".join(version for build in reversed(BUILDS) for version in build.torch_xla)
+        raise BadUsage(f"--version {wanted} is not one that this tpu_magic can match. Choose from {known}.")
+    fitting = [build for build in builds if OLDEST_PYTHON <= installed.python <= build.newest_python]
+    if not fitting or installed.machine != "linux x86_64":
+        message = f"torch_xla {wanted or _dotted(BUILDS[0].minor)} has no build for Python {_dotted(installed.python)}"
+        fix = f"use Python {_dotted(OLDEST_PYTHON)} to {_dotted(builds[0].newest_python)} on x86-64 Linux."
+        raise SetupError(finding("unsupported-python", f"{message} on {installed.machine}.", fix=fix))
+    return fitting
+
+
+def _torch_changes(build: Build, have: dict[str, str], wanted: str | None, strict: bool) -> dict[str, str]:
+    def fits(name: str, target: tuple[int, ...], exactly: bool) -> bool:
+        found = release(have.get(name))
+        return found[:2] == target[:2] and (not exactly or (found == target and "dev" not in have[name]))
+
+    changes = {}
+    torch = release(have.get("torch"))
+    if not fits("torch", (*build.minor, 0), strict):
+        torch = (*build.minor, 0)
+        changes["torch"] = _dotted(torch)
+    named = wanted if wanted in build.torch_xla else None
+    acceptable = [named] if named else build.torch_xla
+    if not any(fits("torch_xla", release(version), strict or bool(named)) for version in acceptable):
+        changes["torch_xla"] = acceptable[-1]
+    # These two pin torch to the patch, so any other patch of theirs would drag torch along.
+    for name, minor in (("torchvision", build.torchvision), ("torchaudio", build.minor)):
+        if name in have and not fits(name, (*minor, torch[2]), "torch" in changes):
+            changes[name] = _dotted((*minor, torch[2]))
+    if "torchcodec" in have and not any(fits("torchcodec", release(version), False) for version in build.torchcodec):
+        changes["torchcodec"] = build.torchcodec[-1]
+    return changes
+
+
+def _mismatch(have: dict[str, str], changes: dict[str, str]) -> Diagnosis:
+    names = dict.fromkeys(("torch", "torch_xla", *changes))
+    found = ", ".join(f"{name} {have[name]}" if name in have else f"no {name}" for name in names)
+    needed = ", ".join(f"{name} {version}" for name, version in changes.items())
+    return finding("version-mismatch", f"This environment has {found}. A matched set needs {needed}.")
+
+
+def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool, may_replace: bool) -> None:
+    pin, found = build.libtpu_for(installed.python), installed.packages.get("libtpu")
+    if found == pin:
+        return
+    # A newer one speaks a protocol that this torch_xla does not know. Colab has shipped older ones, which worked.
+    too_new = release(found) > release(pin)
+    if release(found) and not (too_new or strict or "torch_xla" in plan.install):
+        plan.notes.append(f"libtpu {found} is not the {pin} that torch_xla pins; the probe decides.")
+        return
+    plan.install["libtpu"] = pin
+    # The two share their files.
+    plan.remove += [name for name in ("libtpu-nightly",) if name in installed.packages]
+    message = f"torch_xla {_dotted(build.minor)} needs libtpu {pin}, and this environment has {found or 'none'}."
+    jax = installed.packages.get("jax")
+    if may_replace and release(jax) > release(build.newest_jax):
+        plan.install.update(jax=build.jax, jaxlib=build.jax)
+        message += f" jax {jax} cannot drive that one, and jax {build.jax} can."
+    elif too_new and jax:
+        message += " `jax[tpu]` probably replaced it, and jax may not reach the TPU once it is restored."
+    plan.problems.append(finding("libtpu-mismatch", message))
+
+
+def _plan_preset(plan: Plan, installed: Installed, strict: bool) -> None:
+    if not (path := installed.preset_libtpu):
+        return
+    if installed.preset_libtpu_exists and not strict:
+        plan.notes.append(f"TPU_LIBRARY_PATH overrides the installed libtpu with {path}; the probe decides.")
+    else:
+        why = "did not work" if installed.preset_libtpu_exists else "does not exist"
+        plan.environment["TPU_LIBRARY_PATH"] = None
+        plan.notes.append(f"TPU_LIBRARY_PATH names {path}, which {why}; the workers use the installed libtpu.")
+
+
+def _plan_tensorflow(plan: Plan, installed: Installed, strict: bool) -> None:
+    have = installed.packages
+    rivals = [name for name in ("tensorflow", "tensorflow-tpu") if name in have]
+    # Kaggle's image has it for tensorflow_hub's sake, and works.
+    if not rivals or (rivals == ["tensorflow"] and installed.platform == "Kaggle" and not strict):
+        return
+    plan.remove += rivals
+    # Even if it is there already: they share their files, which the removal takes away.
+    plan.install["tensorflow-cpu"] = have[rivals[0]].partition("+")[0]
+    message = f"{rivals[0]} {have[rivals[0]]} would load libtpu for itself; tensorflow-cpu does not."
+    plan.problems.append(finding("tensorflow-conflict", message))

@@ -1,0 +1,145 @@
+"""torch_xla, as the code on a core sees it."""
+
+import contextlib
+import os
+import socket
+import warnings
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+import torch_xla.distributed.parallel_loader as parallel_loader
+import torch_xla.runtime as xr
+
+from tpu_magic.backends.xla import frameworks, hooks, sharding, spawn
+from tpu_magic.backends.xla.advice import Advisor
+from tpu_magic.backends.xla.native import counter, native
+from tpu_magic.backends.xla.spawn import check_devices, use_compile_cache
+from tpu_magic.errors import RunError
+from tpu_magic.machine.layout import multi_host
+from tpu_magic.protocol.job import Job, Layout
+from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.stacks import wait_for_sampler
+
+# Before the hooks replace it: our own flushes are no steps of the user's.
+_step_marker = native._xla_step_marker
+
+
+class XlaRuntime:
+    """Meets `Runtime`."""
+
+    spawn_cores, report_exits = staticmethod(spawn.spawn_cores), staticmethod(spawn.report_exits)
+    is_sharded, reshard = staticmethod(sharding.is_sharded), staticmethod(sharding.shard_like_its_parameters)
+    shard_planner = staticmethod(sharding.planner)
+
+    def install(self) -> None:
+        hooks.install()
+        spawn.install()
+        frameworks.install()
+
+    def preload(self, layout: Layout) -> list[str]:
+        return ["tpu_magic.backends.xla.virtual"] if layout.virtual else []
+
+    def configure(self, job: Job) -> None:
+        if job.layout.virtual:
+            os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode == "spmd" else 1)
+        elif job.layout.cores > 1 and (pod := multi_host(_hosts())):
+            raise RunError(pod)
+        use_compile_cache(job, job.mode)
+        if "MASTER_PORT" not in os.environ:  # the xla:// store's default port would clash with another kernel's
+            with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
+                os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+
+    def start_spmd(self, body: Seat) -> None:
+        layout = body.job.layout
+        if not layout.virtual and layout.cores == 1:
+            torch_xla._internal.tpu.configure_one_chip_topology()
+        xr.use_spmd()
+        # The cell's own call would now find the variable that ours has set, and warn about it.
+        warnings.filterwarnings("ignore", "XLA_USE_SPMD is being deprecated")
+        check_devices(layout, xr.global_runtime_device_count() if layout.cores > 1 else 1)
+
+    def is_started(self) -> bool:
+        """Not while another thread may be starting it: 2.8 then waits for the start, holding the GIL that it needs."""
+        return bool(native._xla_runtime_is_initialized())
+
+    def device(self) -> Any:
+        return torch_xla.device()
+
+    def device_index(self) -> int:
+        return int(self.device().index) if self.is_started() else 0
+
+    def is_on_device(self, value: Any) -> bool:
+        return bool(getattr(value, "is_xla", False))
+
+    def is_pending(self, tensor: Any) -> bool:
+        return bool(native._check_tensor_need_materialization([tensor])[0])
+
+    def sync(self) -> None:
+        torch_xla.sync()
+
+    def flush(self, device: Any) -> None:
+        wait_for_sampler()
+        _step_marker(str(device), [], wait=False, reset_scope=False)
+
+    def finish(self, seat: Seat) -> None:
+        if self.is_started():
+            torch_xla.sync()
+            xm.wait_device_ops()
+        seat.state(Advisor).close()
+
+    def device_seed(self) -> int:
+        return int(xm.get_rng_state())
+
+    def set_device_seed(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    def replicate(self, model: Any, world_size: int) -> Any:
+        if not isinstance(model, torch.nn.Module):
+            hint = "; call the class to build one" if isinstance(model, type) else ""
+            raise TypeError(f"tpu.replicate takes a torch.nn.Module, not a {type(model).__name__}{hint}.")
+        target = self.device()
+        # Module.to makes new parameters, which unties tied weights and leaves an optimizer with the old ones.
+        for parameter in model.parameters():
+            if parameter.device != target and type(parameter) is torch.nn.Parameter:
+                moved = torch.nn.Parameter(parameter.detach().to(target), parameter.requires_grad)
+                vars(moved).update(vars(parameter))
+                with contextlib.suppress(RuntimeError):  # something else holds it; Module.to moves it below
+                    torch.utils.swap_tensors(parameter, moved)
+        model.to(target)
+        if world_size > 1:
+            xm.broadcast_master_param(model)
+        return model
+
+    def prefetching(self, loader: Any) -> Any:
+        return parallel_loader.MpDeviceLoader(loader, self.device())
+
+    def fetch_computed(self, values: list[Any]) -> list[float | None]:
+        tensors = [value for value in values if not isinstance(value, float) and not self.is_pending(value)]
+        copies = native._xla_get_cpu_tensors(tensors) if tensors else []
+        fetched = {id(tensor): float(copy.item()) for tensor, copy in zip(tensors, copies, strict=True)}
+        return [value if isinstance(value, float) else fetched.get(id(value)) for value in values]
+
+    def started_compiles(self) -> int:
+        return counter("UncachedCompile")
+
+    def finished_compiles(self) -> tuple[int, int, int]:
+        count, nanoseconds, *_ = metrics.metric_data("CompileTime") or (0, 0)
+        return int(count), int(nanoseconds), counter("PersistentCacheHit")
+
+    def device_memory(self, index: int) -> tuple[int, int]:
+        with contextlib.suppress(RuntimeError, KeyError):
+            if not xr.is_spmd():
+                memory = xm.get_memory_info(torch.device("xla", index))
+                return int(memory["bytes_used"]), int(memory["bytes_limit"])
+        return 0, 0
+
+
+def _hosts() -> int:
+    """Asks the metadata server, where no variable says. The runtime would only wait for the other hosts."""
+    try:
+        return int(torch_xla._internal.tpu.num_tpu_workers())
+    except Exception:  # if the runtime needs the answer too, its own error says more
+        return 1

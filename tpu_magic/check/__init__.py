@@ -1,0 +1,1 @@
+"""Examines files without running anything: a notebook for `tpu-magic check`, a log for `explain`."""

@@ -1,0 +1,63 @@
+"""Opens a checkpoint of any released format. The kernel uses this too, so it imports no torch_xla."""
+
+import copy
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tpu_magic.checkpoints import shard_files, state
+
+FORMAT = 2
+
+
+def _open(path: Path) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        version = saved["format"]
+    except Exception:  # unpickling a stranger's bytes raises anything
+        raise state.Misfit("tpu.checkpoint did not write it, or it holds pickled code") from None
+    if version not in range(1, FORMAT + 1):
+        raise state.Misfit(f"it has format {version}, from a newer tpu_magic")
+    return {"steps": 0, "kinds": {}, "settings": None, "sharded": [], **saved}
+
+
+def is_whole(path: Path) -> bool:
+    """torch.load does not check the archive's checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                return False
+    except PermissionError:
+        raise
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return False
+    try:
+        cores = _open(path).get("cores", [])
+    except state.Misfit:  # not damaged, and refused when it is read
+        return True
+    return all(shard_files.is_whole(path, rank, core) for rank, core in enumerate(cores))
+
+
+def read_checkpoint(path: Path, rank: int, world_size: int | None) -> dict[str, Any]:
+    """With this core's shards among the states. Without `world_size`, only states that are whole. Raises Misfit."""
+    saved = _open(path)
+    count = len(saved["cores"])
+    if saved["sharded"] and count > 1 and count != world_size:
+        raise state.Misfit(
+            f"`{saved['sharded'][0]}` is sharded over {count} cores, so only a run on {count} can load it"
+        )
+    shards = shard_files.load(path, rank, saved["cores"][rank]) if saved["sharded"] else {}
+    states = state.revived({**saved["states"], **shards})
+    return {**saved, "states": states, "position": state.revived(saved["position"])}
+
+
+def fill_hollow(path: Path, stateful: dict[str, Any]) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is gone")
+    states = read_checkpoint(path, 0, None)["states"]
+    for name, value in stateful.items():
+        # A model copies the tensors. Anything else would go on using those that lie in the file.
+        state.restore(value, states[name] if isinstance(value, torch.nn.Module) else copy.deepcopy(states[name]))

@@ -1,1 +1,0 @@
-"""What the machine says about itself. Nothing here starts the XLA runtime."""

@@ -1,0 +1,67 @@
+"""What a run needs from a machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, Protocol
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.install.inspection import Installed
+from tpu_magic.limits import Limits
+from tpu_magic.machine.chips import Chips
+from tpu_magic.protocol.job import Cell, Job
+from tpu_magic.protocol.report import Report
+from tpu_magic.protocol.snapshot import Memory
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a machine has."""
+
+    installed: Installed
+    chips: Chips | None
+    memory: Memory
+    # None without a /dev/shm.
+    free_shared_memory: int | None
+
+
+class Host(Protocol):
+    """One machine, which runs one job at a time: start, then submit and poll for each cell, then stop."""
+
+    def inspect(self) -> Inspection:
+        """It only reads, and starts no runtime."""
+
+    def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
+        """Why the cores could not have these chips now. `taken_by` names the cell, if the kernel has them."""
+
+    def end_strays(self, limits: Limits) -> None:
+        """Ends the workers of dead kernels."""
+
+    def warm_for(self, environment: Mapping[str, str]) -> str | None:
+        """Names the launcher, if there is one that a job with this environment would use."""
+
+    def start(self, job: Job) -> None:
+        """Returns at once. Whatever goes wrong from here on is in a report."""
+
+    def submit(self, cell: Cell, inputs: BinaryIO) -> None:
+        """`inputs` is the parcel of the notebook's names."""
+
+    def poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
+        """Returns early if the job ends."""
+
+    def dump_stacks(self, frozen: Sequence[int], starved: Sequence[int]) -> None:
+        """Gets the stacks of frozen slots, and of starved ones' loader workers, into the next report."""
+
+    def order(self, slots: Sequence[int], counter: int, value: int) -> None:
+        """Sets one of the board's counters that are the kernel's to write."""
+
+    def end_cores(self) -> None:
+        """Kills the cores that the body has spawned, so that its code goes on."""
+
+    def stop(self, *, is_clean: bool) -> Report:
+        """Leaves no process of the job, and returns the last report. Temporary files stay only if `is_clean`."""
+
+    def fetch_results(self) -> BinaryIO | None:
+        """Hands over, after `stop`, the results for which the disk had no room."""
+
+    def close(self) -> None:
+        """Ends the launcher. The next job gets a new one."""

@@ -1,0 +1,120 @@
+"""Runs jobs on the kernel's own machine."""
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from tpu_magic.backends.profile import Profile
+from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.hosts.host import Inspection
+from tpu_magic.hosts.local.launcher_handle import LauncherHandle
+from tpu_magic.hosts.local.sampler import Sampler
+from tpu_magic.install.inspection import inspect_environment
+from tpu_magic.ipc.channels import Channels
+from tpu_magic.ipc.link import Link, socket_pair
+from tpu_magic.limits import Limits
+from tpu_magic.machine.chips import Chips, find_chips
+from tpu_magic.machine.holders import check_access, explain_holders, find_holders
+from tpu_magic.machine.memory import MemoryGauge
+from tpu_magic.machine.processes import MARKER, kill_until_gone, stat_fields, strays
+from tpu_magic.machine.temp_folders import make_temp_folder, remove_temp_folder
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.protocol.job import Cell, Job
+from tpu_magic.protocol.report import Report
+
+
+class LocalHost:
+    """Meets `Host`. `root` is where /sys and /dev are read."""
+
+    def __init__(self, profile: Profile, root: Path = Path("/")) -> None:
+        self._profile, self.root = profile, root
+        self._launcher: LauncherHandle | None = None
+        self._results: BinaryIO | None = None
+
+    def inspect(self) -> Inspection:
+        shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+        return Inspection(inspect_environment(), find_chips(self.root), MemoryGauge().read(), shared)
+
+    def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
+        return list(filter(None, [check_access(chips), explain_holders(find_holders(chips), taken_by)]))
+
+    def end_strays(self, limits: Limits) -> None:
+        kill_until_gone(strays, limits.release)
+
+    def warm_for(self, environment: Mapping[str, str]) -> str | None:
+        return self._launcher.marker if self._launcher and self._launcher.suits(environment) else None
+
+    def start(self, job: Job) -> None:
+        if not (self._launcher and self.warm_for(job.environment)):
+            self.close()
+            self._launcher = LauncherHandle(job.environment, self._profile)
+        ours, theirs = socket_pair()
+        self._job, self._parent, self._cells = job, self._launcher, Link(ours)
+        self._channels = Channels.create(job.layout.cores, theirs.detach())
+        self._sampler, self._temp_folder = Sampler(self._channels), make_temp_folder()
+        self._sources, self._readers = Sources(), 1
+        job = replace(job, environment={**job.environment, MARKER: self._parent.marker})
+        self._parent.start(job, self._temp_folder, self._channels)
+
+    def submit(self, cell: Cell, inputs: BinaryIO) -> None:
+        self._sources = cell.sources
+        for _ in range(self._readers):
+            self._cells.send(cell, [inputs.fileno()])
+        # The job process has read the first cell, and its cores have that by fork.
+        self._readers = self._job.layout.cores if self._job.mode == "cores" else 1
+
+    def poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
+        launcher, sampler = self._parent, self._sampler
+        launcher.wait(timeout)
+        events = sampler.read_events()  # after the launcher's news, so that all which led to an exit is among them
+        if launcher.exit_code is not None:
+            events.append((e.BODY, e.Exited(sampler.board.slots[e.BODY][b.PID], launcher.exit_code)))
+        elif launcher.lost:
+            events.append((e.BODY, e.LauncherLost(code=launcher.own_exit_code(), log=launcher.log())))
+        report = sampler.report(events, self._sources, launcher.job_pid, exact_ram)
+        return replace(report, is_warm=launcher.ready, has_job=bool(launcher.job_pid))
+
+    def dump_stacks(self, frozen: Sequence[int], starved: Sequence[int]) -> None:
+        if self._parent.job_pid:
+            self._sampler.dump_stacks(frozen, starved, self._sources)
+        else:
+            stack = self._sources.dumped_stacks(self._parent.dump_stack()).get(0, ())
+            self._channels.emit(e.BODY, e.StacksDumped(stack))
+
+    def order(self, slots: Sequence[int], counter: int, value: int) -> None:
+        for slot in slots:
+            self._sampler.board.slots[slot][counter] = value
+
+    def end_cores(self) -> None:
+        *cores, body = self._sampler.board.slots
+        for pid in {slot[b.PID] for slot in cores}:
+            with contextlib.suppress(ProcessLookupError):
+                if stat_fields(f"/proc/{pid}/stat")[1:2] == [str(body[b.PID])]:
+                    os.kill(pid, signal.SIGKILL)
+
+    def stop(self, *, is_clean: bool) -> Report:
+        channels = self._channels
+        with contextlib.closing(channels), contextlib.closing(self._sampler.board), contextlib.closing(self._cells):
+            if survivors := self._parent.end_job():
+                message = f"Processes {survivors} did not die when killed, and may still have the chips."
+                channels.emit(e.BODY, e.Warned(finding("device-busy", message)))
+            remove_temp_folder(self._temp_folder, keeping_files=is_clean)
+            self._results = open(os.dup(channels.results), "rb") if os.fstat(channels.results).st_size else None
+            report = self._sampler.report(self._sampler.read_events(), self._sources)
+            return replace(report, is_warm=self._parent.ready)
+
+    def fetch_results(self) -> BinaryIO | None:
+        results, self._results = self._results, None
+        return results
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        self._launcher = None

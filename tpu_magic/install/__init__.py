@@ -1,0 +1,1 @@
+"""What is installed, and changing that safely. Which packages belong together is for a backend to say."""

@@ -1,0 +1,39 @@
+"""The changes that a setup means to make."""
+
+from dataclasses import dataclass, field
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.install.inspection import Installed
+
+# Without these nothing runs. A fault in the others shows only in a cell that imports them.
+_ESSENTIAL = {"torch", "torch_xla", "libtpu", "torch-tpu"}
+
+
+@dataclass
+class Plan:
+    """Packages to install and remove, variables to set, and why."""
+
+    # By package: a version, or for a nightly, "@ URL" or "" for whichever fits.
+    install: dict[str, str] = field(default_factory=dict)
+    remove: list[str] = field(default_factory=list)
+    # For the workers only; None removes a variable.
+    environment: dict[str, str | None] = field(default_factory=dict)
+    installer_flags: list[str] = field(default_factory=list)
+    # What the changes are for.
+    problems: list[Diagnosis] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def changes_packages(self) -> bool:
+        return bool(self.install or self.remove)
+
+    @property
+    def is_essential(self) -> bool:
+        return not _ESSENTIAL.isdisjoint([*self.install, *self.remove])
+
+    def steps(self, installed: Installed) -> list[str]:
+        had = installed.packages
+        return [f"Remove {name} {had[name]}" for name in self.remove] + [
+            f"Install {name} {version}".strip() + (f" in place of {had[name]}" if name in had else "")
+            for name, version in self.install.items()
+        ]

@@ -1,0 +1,145 @@
+"""The files through which a job talks to the kernel.
+
+All are anonymous and in memory: no pipe can fill, a full disk cannot stop training, and nothing is
+left to clean up when a process is killed.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import pickle
+import signal
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tpu_magic.protocol.board import SLOT_WORDS
+from tpu_magic.protocol.events import Event
+
+# Makes a worker dump its stacks. Its default action is nothing, so it harms no other program.
+DUMP_SIGNAL = signal.SIGURG
+
+
+def memory_file(name: str, *, append: bool = False) -> int:
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create(f"tpu_magic-{name}")
+    else:  # Python builds for old C libraries lack the function, though the system has the call.
+        fd = ctypes.CDLL(None).memfd_create(f"tpu_magic-{name}".encode(), 1)
+    if append:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+    return fd
+
+
+class Streams(NamedTuple):
+    """The files into which one slot writes."""
+
+    stdout: int
+    stderr: int
+    dumps: int
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The descriptors that a job gets. `cells` is a socket, and the rest are memory files."""
+
+    cells: int
+    results: int
+    board: int
+    events: int
+    # By slot of the board.
+    streams: list[Streams]
+
+    @classmethod
+    def create(cls, cores: int, cells: int) -> Channels:
+        board = memory_file("board")
+        os.ftruncate(board, (cores + 1) * SLOT_WORDS * 8)
+        streams = [Streams(*(memory_file(name, append=True) for name in Streams._fields)) for _ in range(cores + 1)]
+        return cls(cells, memory_file("results"), board, memory_file("events", append=True), streams)
+
+    @classmethod
+    def from_descriptors(cls, fds: list[int]) -> Channels:
+        streams = [Streams(*fds[start : start + 3]) for start in range(4, len(fds), 3)]
+        return cls(fds[0], fds[1], fds[2], fds[3], streams)
+
+    def descriptors(self) -> list[int]:
+        return [self.cells, self.results, self.board, self.events, *(fd for s in self.streams for fd in s)]
+
+    def close(self) -> None:
+        for fd in self.descriptors():
+            os.close(fd)
+
+    def emit(self, slot: int, event: Event) -> None:
+        # One write to a file in append mode is atomic, so the order in the file is the order in time.
+        os.write(self.events, b"\n%b\n" % base64.b64encode(pickle.dumps((slot, event))))
+
+
+class Tail:
+    """Reads a growing channel, and gives the memory of what it has read back to the system."""
+
+    _RELEASE_STEP = 256 * mmap.PAGESIZE
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._released = 0
+        self._offset = 0
+
+    def read(self, newest: int | None = None) -> bytes:
+        """What is new: all of it, or only its `newest` bytes."""
+        end = os.fstat(self._fd).st_size
+        # `open("/dev/stdout", "w")` empties the file under us.
+        if end < self._offset:
+            self._offset = self._released = 0
+        start = self._offset if newest is None else max(self._offset, end - newest)
+        data = os.pread(self._fd, end - start, start) if end > start else b""
+        self._offset = start + len(data)
+        self._release()
+        return data
+
+    def text(self, newest: int | None = None) -> str:
+        return self.read(newest).decode(errors="replace")
+
+    def has_news(self) -> bool:
+        return os.fstat(self._fd).st_size != self._offset
+
+    def _release(self) -> None:
+        length = (self._offset - self._released) // self._RELEASE_STEP * self._RELEASE_STEP
+        if length:
+            with contextlib.suppress(OSError, ValueError):
+                with mmap.mmap(self._fd, length, offset=self._released) as region:
+                    region.madvise(mmap.MADV_REMOVE)
+            self._released += length
+
+
+class EventReader:
+    """Reads what `Channels.emit` writes."""
+
+    def __init__(self, fd: int) -> None:
+        self._tail = Tail(fd)
+        self._partial = b""
+
+    def read(self) -> list[tuple[int, Event]]:
+        *lines, self._partial = (self._partial + self._tail.read()).split(b"\n")
+        events = []
+        for line in filter(None, lines):
+            # A process may be killed in the middle of its write.
+            with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):
+                events.append(pickle.loads(base64.b64decode(line)))
+        return events
+
+
+class Board:
+    """The board's file, mapped as one array of counters for each slot."""
+
+    def __init__(self, fd: int) -> None:
+        self._map = mmap.mmap(fd, os.fstat(fd).st_size)
+        with memoryview(self._map) as raw, raw.cast("q") as words:
+            self.slots = [words[start : start + SLOT_WORDS] for start in range(0, len(words), SLOT_WORDS)]
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.release()
+        self._map.close()

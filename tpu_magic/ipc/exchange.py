@@ -1,0 +1,61 @@
+"""Lets the cores of one host swap Python values. Made before the fork, used after it."""
+
+import os
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tpu_magic.ipc.channels import memory_file
+
+
+class Exchange:
+    """Each core has a file for its offer and a pipe for its doorbell.
+
+    There is no timeout, and a peer's exit is no error: like a TPU, a core waits until the watchdog acts.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self.cores = cores
+        self._offers = [memory_file("exchange") for _ in range(cores)]
+        self._bells = [os.pipe() for _ in range(cores)]
+        self._rings: list[Counter[int]] = [Counter() for _ in range(cores)]
+        self._locks = [threading.Lock() for _ in range(cores)]
+
+    def barrier(self, me: int, members: Sequence[int]) -> None:
+        for member in members:
+            os.write(self._bells[member][1], bytes([me]))
+        rings = self._rings[me]
+        while not all(rings[member] for member in members):
+            rings.update(os.read(self._bells[me][0], 256))
+        rings.subtract(members)
+
+    def wake(self, me: int) -> None:
+        """Lets a core that waits here run a line of Python, and so notice an exception that was sent to it."""
+        os.write(self._bells[me][1], b"\xff")
+
+    def swap(self, me: int, members: Sequence[int], value: Any) -> list[Any]:
+        """Every member's value, in the order of `members`."""
+        with self._locks[me]:
+            offer = memoryview(pickle.dumps(value, protocol=5))
+            os.ftruncate(self._offers[me], len(offer))
+            written = 0
+            while written < len(offer):
+                written += os.pwrite(self._offers[me], offer[written:], written)
+            self.barrier(me, members)
+            offers = [_read_all(self._offers[member]) for member in members]
+            # Nobody may overwrite an offer that a slower core has yet to read.
+            self.barrier(me, members)
+        return [pickle.loads(offer) for offer in offers]
+
+    def close(self) -> None:
+        for fd in (*self._offers, *(end for bell in self._bells for end in bell)):
+            os.close(fd)
+
+
+def _read_all(fd: int) -> bytes:
+    size, data = os.fstat(fd).st_size, b""
+    while len(data) < size:
+        data += os.pread(fd, size - len(data), len(data))
+    return data

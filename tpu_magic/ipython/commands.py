@@ -1,0 +1,152 @@
+"""What each magic does."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.display import display
+
+from tpu_magic.errors import BadUsage, DiagnosedError, RunError, SetupError
+from tpu_magic.ipython.chip_watch import ChipWatch, guess_taker
+from tpu_magic.ipython.keeping import Keeper
+from tpu_magic.ipython.notebook import notebook_of
+from tpu_magic.ipython.restart import KernelRestarting, offer_restart, restart, restore_after_restart
+from tpu_magic.ipython.scope import overlooked_locals
+from tpu_magic.machine.holders import node_held_by
+from tpu_magic.options import RunOptions, SetupOptions
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.run.doctor import examine
+from tpu_magic.run.past_runs import show_runs
+from tpu_magic.run.request import Request, check_sendable
+from tpu_magic.run.runner import Runner
+from tpu_magic.run.script import script_request
+from tpu_magic.run.session import current_session
+from tpu_magic.run.setup import Setup, prove
+from tpu_magic.source.cell import cell_program, parse_cell
+from tpu_magic.source.names import analyse
+from tpu_magic.views.checklist import Checklist, NotebookChecklist
+from tpu_magic.views.widget import is_attended, screen_for
+
+
+class Commands:
+    """What each magic does, once its flags are parsed."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._session = current_session()
+        self._session.profile.prepare_kernel()
+        self._chip_watch = ChipWatch(shell, self._session)
+        self._keeper = Keeper(shell, self._session)
+
+    def _checklist(self) -> Checklist:
+        return NotebookChecklist() if is_attended(self._shell) else Checklist()
+
+    def _note_who_took_the_chips(self) -> None:
+        session = self._session
+        chips = None if session.chips_taken_by else session.host.inspect().chips
+        if chips and node_held_by(os.getpid(), chips):
+            session.chips_taken_by = guess_taker(notebook_of(self._shell).history) or "An earlier cell took the chips."
+
+    @contextlib.contextmanager
+    def _offering_restart(self) -> Iterator[None]:
+        try:
+            yield
+        except DiagnosedError as error:
+            if error.diagnosis.code == "kernel-holds-device":
+                offer_restart(self._shell, "Only a restart frees the chips.")
+            raise
+
+    def setup(self, options: SetupOptions) -> None:
+        with self._session.exclusively(SetupError):
+            self._setup(options)
+
+    def _setup(self, options: SetupOptions) -> None:
+        self._note_who_took_the_chips()
+        checklist = self._checklist()
+        setup = Setup(self._session, options, checklist)
+        try:
+            with self._offering_restart():
+                setup.run()
+        finally:
+            if not options.dry_run:
+                self._set_guard(options, checklist)
+                restore_after_restart(self._shell, checklist)
+            if stale := ", ".join(setup.stale_imports):
+                reason = f"This kernel still has the old {stale} loaded, and the cores get the new."
+                offer_restart(self._shell, f"{reason} Training works as it is; a restart makes the two the same.")
+
+    def _set_guard(self, options: SetupOptions, checklist: Checklist) -> None:
+        self._chip_watch.is_quiet = options.no_guard
+        if self._session.chips:
+            self._chip_watch.start()
+        if self._session.chips and not options.no_guard:
+            self._session.profile.guard.arm()
+        elif not self._session.profile.guard.disarm():
+            checklist.caution(
+                "The guard stays: after a backward pass in this kernel, its XLA device would be the CPU. "
+                "Run `%tpu_reset --kernel` first."
+            )
+
+    def train(self, options: RunOptions, cell: str) -> None:
+        notebook = notebook_of(self._shell)
+        label = f"Cell {len(notebook.history) - 1}"
+        program = cell_program(label, cell, self._shell.compile.flags)
+        Sources({program.filename: (label, program.source)}).register()
+        tree = parse_cell(program)
+        warnings = overlooked_locals(lambda: analyse(tree).inputs, notebook.namespace)
+        self._run(Request(program, tree, label, options, notebook, warnings))
+
+    def run_script(self, options: RunOptions, script: str, arguments: list[str]) -> None:
+        self._run(script_request(script, arguments, options, notebook_of(self._shell)))
+
+    def runs(self, wanted: str | None, export: str | None, restore: list[str] | None = None) -> None:
+        if restore is not None:
+            print(self._keeper.restore(wanted, restore))
+            if not export:
+                return
+        bundle = show_runs(wanted, export)
+        if hasattr(self._shell, "kernel") and "text/html" in bundle:
+            display(bundle, raw=True)
+        else:
+            print(bundle["text/plain"])
+
+    def _run(self, request: Request) -> None:
+        check_sendable(request)
+        with self._session.exclusively(RunError):
+            if not self._session.is_set_up:
+                self._setup(self._session.implied_setup())
+            runner = Runner(self._session, request, lambda: screen_for(self._shell), self._keeper.offer_button)
+            self._keeper.withdraw_button()
+            with self._offering_restart():
+                runner.execute()
+
+    def reset(self, restart_kernel: bool) -> None:
+        if restart_kernel and hasattr(self._shell, "kernel") and not is_attended(self._shell):
+            raise BadUsage("a restart would end this batch run. Use `%tpu_reset` without --kernel.")
+        with self._session.exclusively(SetupError, stopping_another=True):
+            self._reset(restart_kernel)
+
+    def _reset(self, restart_kernel: bool) -> None:
+        self._session.host.close()
+        if restart_kernel:
+            raise KernelRestarting(restart(self._shell))
+        if not self._session.is_set_up:
+            return self._setup(self._session.implied_setup())
+        checklist = self._checklist()
+        with self._offering_restart(), contextlib.ExitStack() as stack:
+            stack.callback(checklist.fail_pending)
+            self._session.host.end_strays(self._session.limits)
+            checklist.passed("Our processes are ended, and your variables are kept")
+            prove(self._session, checklist)
+
+    def doctor(self) -> None:
+        self._note_who_took_the_chips()
+        print(examine(self._session))
+
+    def shut_down(self) -> None:
+        self._chip_watch.stop()
+        self._keeper.close()
+        self._session.profile.guard.disarm()
+        self._session.host.close()
+        self._session.is_set_up = False

@@ -1,1 +1,0 @@
-"""What needs the IPython shell: its namespace, its cells and its restart."""

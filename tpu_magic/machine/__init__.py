@@ -1,0 +1,1 @@
+"""What this machine says about itself, and its files, signals and processes. Nothing here starts a runtime."""

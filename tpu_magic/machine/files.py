@@ -1,0 +1,39 @@
+"""Folders and files that only the user can read, and that a crash cannot leave half written."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+def make_private_folder(folder: Path) -> None:
+    """Path.mkdir gives its mode only to the last level."""
+    for level in (*reversed(folder.parents), folder):
+        if not level.is_dir():
+            level.mkdir(mode=0o700, exist_ok=True)
+
+
+def open_private(path: Path, how: str, permissions: int = 0o600) -> Any:
+    return open(path, how, opener=lambda name, flags: os.open(name, flags, permissions))
+
+
+@contextlib.contextmanager
+def replacing(path: Path, permissions: int = 0o600, draft_name: str = "") -> Iterator[BinaryIO]:
+    """What the block writes gets the name only if the block ends well."""
+    draft = path.with_name(draft_name or f".{path.name}.part")
+    try:
+        with open_private(draft, "w+b", permissions) as file:
+            yield file
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def text_of(path: Path | str) -> str:
+    """For /proc and /sys, whose files come and go: empty if it cannot be read."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

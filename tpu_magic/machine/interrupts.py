@@ -1,0 +1,22 @@
+"""Interrupt as a count, so that a second one cannot land in the middle of the clean-up for the first."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[Callable[[], int]]:
+    """Yields a count of them so far, and delivers one on the way out."""
+    seen: list[bool] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: 0
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: seen.append(True))
+    try:
+        yield lambda: len(seen)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if seen:
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,79 @@
+"""How much RAM this container really has, under cgroup v1 or v2."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_magic.machine.files import text_of
+from tpu_magic.protocol.snapshot import Memory
+
+
+@dataclass(frozen=True)
+class _Files:
+    """What one version of control groups calls its files."""
+
+    limit: str
+    usage: str
+    events: str
+    stat_prefix: str
+
+
+_V1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", "total_")
+_V2 = _Files("memory.max", "memory.current", "memory.events", "")
+
+
+class MemoryGauge:
+    """Reads the tightest of the machine's and its containers' limits."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._groups = _control_groups(root)
+        total = self._whole_machine().limit
+        self._limited = [
+            (directory, files, limit)
+            for directory, files in self._groups
+            if 0 < (limit := _number(directory / files.limit)) < total
+        ]
+
+    def read(self) -> Memory:
+        readings = [self._whole_machine()]
+        for directory, files, limit in self._limited:
+            stat = _table(directory / "memory.stat")
+            # The system drops cached files before it kills anything.
+            cache = sum(stat.get(files.stat_prefix + name, 0) for name in ("inactive_file", "active_file"))
+            readings.append(Memory(limit, max(0, limit - _number(directory / files.usage) + cache)))
+        return Memory(min(r.limit for r in readings), min(r.available for r in readings))
+
+    def kills(self) -> int:
+        """How many processes the system has killed for lack of memory, in our group if it says."""
+        sources = [directory / files.events for directory, files in self._groups]
+        for source in (*sources, self._root / "proc/vmstat"):
+            if "oom_kill" in (table := _table(source)):
+                return table["oom_kill"]
+        return 0
+
+    def _whole_machine(self) -> Memory:
+        table = _table(self._root / "proc/meminfo")
+        return Memory(table["MemTotal"] * 1024, table.get("MemAvailable", table["MemFree"]) * 1024)
+
+
+def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
+    """Our group and its ancestors, any of which may set the limit. A container sees only the top one."""
+    groups = []
+    for line in text_of(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        base, files = (root / "sys/fs/cgroup/memory", _V1) if controllers else (root / "sys/fs/cgroup", _V2)
+        own = Path(name.lstrip("/"))
+        groups += [(base / part, files) for part in (own, *own.parents) if (base / part / files.limit).exists()]
+    return groups
+
+
+def _number(path: Path) -> int:
+    text = text_of(path).strip()
+    return int(text) if text.isdigit() else 0
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in text_of(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,0 +1,147 @@
+"""Finding and ending the processes that we started, and no others."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from tpu_magic.machine.files import text_of
+
+# Every worker inherits this, so that strays can be told from strangers even after their parents died.
+MARKER = "TPU_MAGIC_OWNER"
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant that loses its parent, even after setsid, becomes our child."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextlib.contextmanager
+def dying_with(parent: int) -> Iterator[None]:
+    """For a stretch in which we cannot poll our parent, and have no children to clean up."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)
+
+
+def wake_when_orphaned() -> None:
+    """Our parent may die while it has us suspended, and then its clean-up is ours to finish."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)
+
+
+def stat_fields(path: str) -> list[str]:
+    """The fields of a /proc stat file from the state onwards; none if the task is gone."""
+    return text_of(path).rpartition(")")[2].split()
+
+
+def identity(pid: int) -> str | None:
+    """Names a live process for good: its start tick tells it from a later one with the same pid."""
+    fields = stat_fields(f"/proc/{pid}/stat")
+    return f"{pid}.{fields[19]}" if fields and fields[0] != "Z" else None
+
+
+def is_alive(owner: str) -> bool:
+    pid = owner.partition(".")[0]
+    return pid.isdigit() and identity(int(pid)) == owner
+
+
+def new_marker() -> str:
+    return f"{identity(os.getpid())}:{os.urandom(4).hex()}"
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def marked(wanted: Callable[[str], bool]) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            marker = process.environ().get(MARKER)
+            if marker and pid != os.getpid() and wanted(marker):
+                found.append(process)
+    return found
+
+
+def strays() -> list[psutil.Process]:
+    """Workers whose kernel is dead."""
+    return [process for process in marked(lambda _: True) if is_stray(process)]
+
+
+def owner_of(process: psutil.Process) -> str:
+    """The identity of the kernel whose worker it is; empty for a stranger."""
+    with contextlib.suppress(psutil.Error, OSError):
+        # A pid means nothing outside its namespace, so a container's live kernel would look dead.
+        if os.readlink(f"/proc/{process.pid}/ns/pid") == os.readlink("/proc/self/ns/pid"):
+            return str(process.environ().get(MARKER, "")).partition(":")[0]
+    return ""
+
+
+def is_stray(process: psutil.Process) -> bool:
+    return bool(owner := owner_of(process)) and not is_alive(owner)
+
+
+def kill_until_gone(find: Callable[[], list[psutil.Process]], timeout: float) -> list[int]:
+    """Kills in rounds, since a process can fork between our look and its end. Returns the survivors."""
+    deadline = time.monotonic() + timeout
+    seen: set[psutil.Process] = set()
+    targets: list[psutil.Process] = []
+    while True:
+        # Only a look that began after the last death shows that nobody is left.
+        if not (targets := targets + [process for process in find() if process not in seen]):
+            return []
+        seen.update(targets)
+        targets = list(filter(_still_holds_resources, targets))
+        # In the order found, parents first, so that none runs on after the death of its child.
+        for process in targets:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if time.monotonic() > deadline:
+            return sorted(process.pid for process in targets)
+        time.sleep(0.005 if targets else 0)
+
+
+def kill_family(head: psutil.Process, timeout: float) -> list[int]:
+    """Ends a process that adopts orphans, and all its descendants but the caller. Returns the survivors."""
+    try:
+        head.suspend()  # or it could replace its children as fast as they die
+    except psutil.Error:
+        return []
+
+    def members() -> list[psutil.Process]:
+        return [process for process in descendants(head.pid) if process.pid != os.getpid()] if head.is_running() else []
+
+    # The head goes last: without it, an orphan could not be found any more.
+    return kill_until_gone(members, timeout) + kill_until_gone(lambda: [head], timeout)
+
+
+def _still_holds_resources(process: psutil.Process) -> bool:
+    try:
+        # A process reads as a zombie once its main thread is dead, while others may still have the chip.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False
+
+
+def proportional_size(pid: int) -> int:
+    """PSS: a page that eight processes share counts an eighth in each. Zero if the process is gone."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().pss)
+    except (psutil.Error, OSError):
+        return 0

@@ -1,1 +1,0 @@
-"""Notebooks as files: checking, migrating and writing reports, through nbformat."""

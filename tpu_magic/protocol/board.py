@@ -1,0 +1,72 @@
+"""The layout of the board: counters in shared memory, with a slot for each core and a last one for the body.
+
+They are read and written without a system call, so neither the kernel nor a core can block the other.
+"""
+
+from enum import IntEnum
+
+# Plain integers, not an enum: the hooks index with them at every step.
+(
+    PID,
+    THREAD_ID,  # the system's id of the core's thread
+    THREAD_IDENT,  # Python's id of it, which faulthandler prints
+    RANK,  # a TPU does not number its cores in the order of their processes
+    STAGE,
+    WAIT,
+    STEPS,
+    TICKS,  # any other progress: syncs, batches, bars
+    COLLECTIVES,
+    BATCH,
+    BATCHES,
+    TOTAL_STEPS,
+    LOADER_WORKERS,
+    PATIENCE_MS,
+    TRANSFERS,  # socket calls, which /proc does not count as I/O
+    STARTED_NS,
+    DATA_NS,
+    OWN_STEP_NS,  # a typical step, less the time spent waiting for the device and for other cores
+    HAS_PROGRAM,  # whether it can give results
+    IN_STEP,  # inside optimizer.step(), where the weights are half old and half new
+    SERIES,  # of checkpoints, from 1; 0 until a resume
+    SERIES_SITE,
+    OUT_OF_TIME,  # the last checkpoint that fits in --time-limit is written
+    POSTED,  # one more than the step whose shards are in this core's mailbox
+    HELD,
+    UNWINDING,
+    # The kernel writes these three, to end a run.
+    ORDER,
+    STOP_AT,  # the step after which all cores follow the order
+    GIVE,
+    # The rest is written by the process's agent thread.
+    HEARTBEAT,
+    COMPILING,
+    COMPILES,
+    COMPILE_NS,
+    CACHE_HITS,
+    HBM_USED,
+    HBM_LIMIT,
+    LEDGER,  # a ring of the ids of the latest collective calls
+) = range(37)
+
+# A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
+LEDGER_LENGTH = 4096
+SLOT_WORDS = LEDGER + LEDGER_LENGTH
+# A change in any of these is progress.
+PROGRESS = (PID, STAGE, STEPS, TICKS, COLLECTIVES, COMPILES, COMPILING)
+
+NOT_WAITING, IN_SYNC, IN_COLLECTIVE, FOR_DATA = range(4)
+NO_MORE_FITS, ENDED_FOR_TIME = 1, 2
+HOLD, UNWIND = 1, 2
+GIVE_SHARDS, GIVE_ALL, GIVEN = 1, 2, 3
+
+
+class Stage(IntEnum):
+    """How far a slot has got with its cell."""
+
+    STARTING = 0
+    LOADING = 1  # the runtime is up, and the notebook's names are being loaded
+    RUNNING = 2
+    SPAWNING = 3  # the job's process waits for its cores
+    RETURNED = 4  # the user's code is over; the device may still be working
+    DONE = 5
+    FAILED = 6

@@ -1,0 +1,169 @@
+"""Everything that can happen during a launch, other than a counter that moves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.protocol.frames import Frame, Stack
+from tpu_magic.protocol.snapshot import Call, Progress
+
+
+class Event:
+    """It travels with the slot that it is about. What is about the whole job has the body's."""
+
+
+BODY = -1
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """A remark for the summary. Each distinct one is shown once."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Warned(Event):
+    """A warning for the summary."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class Faulted(Event):
+    """A fault in our own watching."""
+
+    notice: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Displayed(Event):
+    """Rich output, by MIME type."""
+
+    bundle: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plotted(Event):
+    """Points of curves: the name, the step, the value, and whether tpu.log gave it."""
+
+    points: list[tuple[str, int, float, bool]]
+
+
+@dataclass(frozen=True)
+class BarMoved(Event):
+    """A tqdm bar has moved, or without `progress`, closed."""
+
+    id: str
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class CallNamed(Event):
+    """What an id in the ledger stands for."""
+
+    id: int
+    call: Call
+
+
+@dataclass(frozen=True)
+class StacksSeen(Event):
+    """Where a core's own thread is, and its other threads."""
+
+    own: Stack
+    helpers: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
+class StacksDumped(Event):
+    """The same by signal, for a core that cannot say it. `has_crashed` marks the thread at fault."""
+
+    own: Stack = ()
+    workers: tuple[Stack, ...] = ()
+    has_crashed: bool = False
+
+
+@dataclass(frozen=True)
+class RamUsed(Event):
+    """A core's own last measurement, since a short run ends before the host has looked."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Spawned(Event):
+    """The body is starting this many cores."""
+
+    cores: int
+
+
+@dataclass(frozen=True)
+class Checkpointed(Event):
+    """One was written or resumed from. `progress` tells it from the one before."""
+
+    path: str
+    position: str
+    progress: str
+    series_steps: int
+    own_steps: int
+
+
+@dataclass(frozen=True)
+class NothingLeft(Event):
+    """No step followed a resume."""
+
+    message: str
+    has_optimizer: bool
+
+
+@dataclass(frozen=True)
+class ResultsWritten(Event):
+    """The JSON of their manifest. Hollow ones get their weights from the next checkpoint."""
+
+    manifest: dict[str, Any]
+    is_hollow: bool = False
+
+
+@dataclass(frozen=True)
+class ProbePassed(Event):
+    """The probe has got through its next stage."""
+
+
+@dataclass(frozen=True)
+class CellEnded(Event):
+    """A core has finished a cell that is not the last, and waits for the next."""
+
+
+@dataclass(frozen=True)
+class Raised(Event):
+    """An exception has ended a core's code. `exit_status` is what `python script.py` would give."""
+
+    headline: str
+    traceback: str
+    site: Frame | None
+    diagnosis: Diagnosis | None
+    exit_status: int
+
+
+@dataclass(frozen=True)
+class LastWords(Event):
+    """A core is about to end or stop its process, with no exception and no dump."""
+
+    site: Frame | None
+
+
+@dataclass(frozen=True)
+class Exited(Event):
+    """A core's process has ended before its work, or the job process has ended. A signal is negative."""
+
+    pid: int
+    code: int
+
+
+@dataclass(frozen=True)
+class LauncherLost(Event):
+    """The launcher has ended, or without `code`, no longer answers."""
+
+    log: str
+    code: int | None

@@ -1,0 +1,126 @@
+"""Stack frames as plain data, named the way the user knows them."""
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import NamedTuple
+
+_OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_DUMPED_THREAD = re.compile(r"(Current thread|Thread) (0x[0-9a-f]+)")
+_PRINTED_FRAME = re.compile(r'File "(.+?)", line (\d+),? in (.+)')
+
+
+class Frame(NamedTuple):
+    """One line of a stack. `user` says that it is the user's own code."""
+
+    place: str
+    line: int
+    function: str
+    text: str
+    user: bool
+
+    def __str__(self) -> str:
+        return f"{self.place}, line {self.line}:  {self.text}".rstrip(": ")
+
+
+Stack = tuple[Frame, ...]
+
+
+def is_ours(filename: str) -> bool:
+    # The second is the wrapper with which we keep our hooks out of torch.compile.
+    return filename.startswith(_OUR_PACKAGE) or filename.endswith("torch/_dynamo/eval_frame.py")
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    return (
+        filename.startswith((_OUR_PACKAGE, _STANDARD_LIBRARY, "<frozen ", "<string>"))
+        or "/site-packages/" in filename
+        or "/dist-packages/" in filename
+    )
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def user_line(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code. Stacks run from the outside in."""
+    return next((frame for frame in reversed(stack) if frame.user), None)
+
+
+def quoted(frame: Frame | None, note: str = "") -> str:
+    """The frame as an indented line to append to a message; nothing if it is unknown."""
+    return f"\n  {note}{frame}" if frame else ""
+
+
+def format_stack(stack: Sequence[Frame]) -> str:
+    return "\n".join(
+        f"  {frame.place}, line {frame.line}, in {frame.function}" + (f"\n    {frame.text}" if frame.text else "")
+        for frame in stack
+    )
+
+
+@dataclass
+class Sources:
+    """The cells that a run's code comes from: by file name, a label such as 'Cell 7' and the text."""
+
+    cells: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    def register(self) -> None:
+        """Lets tracebacks, warnings and `inspect` find the cells."""
+        for filename, (_, text) in self.cells.items():
+            linecache.cache[filename] = (
+                len(text),
+                None,
+                [f"{line}\n" for line in text.split("\n")],
+                filename,
+            )
+
+    def frame(self, filename: str, line: int, function: str) -> Frame:
+        place = self.cells[filename][0] if filename in self.cells else filename.rpartition("-packages/")[2]
+        text = linecache.getline(filename, line).strip()[:300]
+        return Frame(place, line, function, text, not is_library(filename))
+
+    def at(self, frame: FrameType) -> Frame:
+        return self.frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+    def live_stack(self, places: Sequence[tuple[str, int, str]]) -> Stack:
+        """Takes each frame's file, line and function, from the inside out."""
+        return _from_user_code([self.frame(*place) for place in reversed(places) if not is_ours(place[0])])
+
+    def printed_stack(self, text: str) -> Stack:
+        """The frames that a traceback or a dump mentions, in its order."""
+        found = _PRINTED_FRAME.findall(text)
+        return tuple(self.frame(file, int(line), name) for file, line, name in found if not is_ours(file))
+
+    def dumped_stacks(self, text: str) -> dict[int, Stack]:
+        """The newest stack of each thread in faulthandler's output; under 0, the thread that faulted."""
+        stacks = {}
+        parts = _DUMPED_THREAD.split(text)
+        for kind, ident, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+            stacks[int(ident, 16)] = stack = _from_user_code(self.printed_stack(body)[::-1])
+            if kind == "Current thread":
+                stacks[0] = stack
+        return stacks
+
+    def relabel(self, traceback: str) -> str:
+        for filename, (label, _) in self.cells.items():
+            traceback = traceback.replace(f'File "{filename}"', label)
+        return traceback
+
+
+def _from_user_code(frames: Sequence[Frame]) -> Stack:
+    """Drops the launch machinery below the user's first frame, and bounds a runaway recursion."""
+    # Below a fork's own frames lie those of the code that forked it.
+    forked = max((index for index, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
+    first = next((index for index, frame in enumerate(frames) if frame.user and index >= forked), forked)
+    kept = frames[first:]
+    return tuple(kept) if len(kept) <= 60 else (*kept[:20], *kept[-40:])

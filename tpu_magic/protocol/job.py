@@ -1,0 +1,119 @@
+"""What the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tpu_magic.limits import Limits
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.units import counted
+
+Mode = Literal["cores", "once", "spmd"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the cores are: `processes` processes of `threads` cores each."""
+
+    device: Literal["tpu", "cpu"]
+    processes: int
+    threads: int = 1
+    chip: str = ""
+
+    @property
+    def cores(self) -> int:
+        return self.processes * self.threads
+
+    @property
+    def virtual(self) -> bool:
+        return self.device == "cpu"
+
+    def __str__(self) -> str:
+        if not self.virtual:
+            return f"{counted(self.cores, 'core')} of a TPU {self.chip}"
+        shape = f" ({self.processes}x{self.threads})" if self.threads > 1 else ""
+        return f"{counted(self.cores, 'virtual core')}{shape} on the CPU"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A cell, or a script if it has `argv`."""
+
+    filename: str
+    source: str
+    argv: list[str] | None = None
+    # For compile(): the notebook's `from __future__` imports.
+    flags: int = 0
+
+
+@dataclass(frozen=True)
+class ResultRules:
+    """What a success puts into the notebook: `names`, or if that is None, the usual ones; and `also`."""
+
+    names: list[str] | None = None
+    also: list[str] = field(default_factory=list)
+    inputs: frozenset[str] = frozenset()
+    # Where all results are kept. Without it, none are looked for.
+    folder: str = ""
+    # A script's variables matter only if it fails.
+    only_in_a_rescue: bool = False
+    # Variables of the notebook that are not sent, and that the cell may set and then delete.
+    deletable: frozenset[str] = frozenset()
+
+    @property
+    def asked_for(self) -> list[str]:
+        return [*(self.names or ()), *self.also]
+
+
+@dataclass(frozen=True)
+class CheckpointRules:
+    """Where a cell's checkpoints go, and where it may resume from."""
+
+    folder: str = ""
+    resume_from: str = ""
+    # The files that were there before this run, which it never deletes.
+    of_others: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Job:
+    """The cores of one launch, and the surroundings that they get."""
+
+    mode: Mode
+    layout: Layout
+    directory: str
+    path: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    # Variables of the notebook's that `environment` lacks.
+    withheld: dict[str, str] = field(default_factory=dict)
+    # Dotted names in libraries that the launcher imports once, for this and all later runs.
+    preload: list[str] = field(default_factory=list)
+    # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
+    ambient: bytes = b""
+    attempt: int = 1
+    limits: Limits = Limits()
+    compile_cache: str = ""
+    # It reads the same in all processes of a machine.
+    clock: Callable[[], float] = time.monotonic
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One piece of code for the cores of a launch, and what is to come of it."""
+
+    program: Program
+    sources: Sources
+    results: ResultRules = ResultRules()
+    checkpoints: CheckpointRules = CheckpointRules()
+    seed: int | None = None
+    # For the device and the order of tpu.loader, where there is no `seed`.
+    notebook_seed: int | None = None
+    # On the job's clock.
+    deadline: float | None = None
+    # Whether the cores exit after it.
+    is_last: bool = True
+
+    @property
+    def device_seed(self) -> int | None:
+        return self.notebook_seed if self.seed is None else self.seed

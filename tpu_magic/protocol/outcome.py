@@ -1,0 +1,62 @@
+"""What is known about a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, Literal
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+
+Status = Literal["running", "succeeded", "failed", "hung", "stopped"]
+
+
+@dataclass(frozen=True)
+class CoreSummary:
+    """One core, as its run left it."""
+
+    rank: int
+    pid: int
+    steps: int
+    peak_ram: int
+
+
+@dataclass
+class Run:
+    """One run of a cell or script. `cores` and `metrics` are those of its last attempt."""
+
+    id: str
+    directory: Path
+    status: Status = "failed"
+    attempts: int = 0
+    diagnosis: Diagnosis | None = None
+    warnings: list[Diagnosis] = field(default_factory=list)
+    cores: list[CoreSummary] = field(default_factory=list)
+    metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
+    name: str | None = None
+    results: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"results": {}, **state})  # one that an earlier release has saved has none
+
+
+class Button(Enum):
+    """What the user can click during a run, by its label."""
+
+    STOP = "Stop"
+    RESET = "Reset"
+    RETRY = "Reset and retry"
+    KEEP_WAITING = "Keep waiting"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a cell has ended, or is to be ended."""
+
+    status: Status
+    diagnosis: Diagnosis | None = None
+    button: Button | None = None
+    # What `python script.py` would have exited with.
+    exit_status: int = 1
+    # Whether the user ended it, so that the cell's `finally` blocks should run.
+    unwinds: bool = False

@@ -1,0 +1,63 @@
+"""What a host says about its cores at one moment. Plain data, which can cross a network. Sizes are bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tpu_magic.protocol.events import Event
+from tpu_magic.protocol.snapshot import Memory
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The CPU seconds and the I/O that a core has used so far."""
+
+    at: float
+    thread_cpu: float
+    process_cpu: float
+    children_cpu: float
+    process_bytes: int
+    # Any change in these is work: the I/O of the core's thread and children, and who the children are.
+    marks: tuple[object, ...]
+    stopped: bool
+    # None for a thread that was caught awake.
+    waits_for_lock: bool | None
+
+
+@dataclass(frozen=True)
+class SlotReport:
+    """One core, or the body. Output, the ledger and a reading are each reported once."""
+
+    # Laid out as in `board.py`, up to the ledger.
+    counters: Sequence[int]
+    stdout: bytes = b""
+    stderr: bytes = b""
+    # These two only while it makes no progress.
+    ledger: Sequence[int] = ()
+    reading: Reading | None = None
+    # Of the process with its children, and of the children alone.
+    ram: int = 0
+    children_ram: int = 0
+    # Looked at only once an order is given.
+    is_running: bool = True
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that is new since the last one. The body has the last slot."""
+
+    slots: tuple[SlotReport, ...]
+    # In the order in which they happened, each with its slot.
+    events: tuple[tuple[int, Event], ...] = ()
+    memory: Memory | None = None
+    ram: int = 0
+    is_ram_exact: bool = False
+    # Whether the system has killed anything for lack of RAM. Looked at only once something has failed.
+    has_oom_kill: bool = False
+    # False once the host cannot take readings.
+    sees_activity: bool = True
+    # Whether the launcher has imported the backend, and whether it has forked the job.
+    is_warm: bool = True
+    has_job: bool = True
+    # On the clock of the board's STARTED_NS.
+    launched_ns: int = 0
+    now_ns: int = 0

@@ -1,0 +1,155 @@
+"""One moment of a launch, as plain data. Times are seconds, sizes are bytes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.frames import Frame, Stack
+from tpu_magic.units import core_list
+
+Point = tuple[int, float]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The RAM of the machine, or of its container."""
+
+    limit: int
+    available: int
+
+
+class Call(NamedTuple):
+    """A collective, in words, and the user's line that made it."""
+
+    what: str
+    site: Frame | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a bar, or a count of steps or batches, has got."""
+
+    done: float
+    total: float | None
+    label: str = ""
+    note: str = ""
+    eta: float | None = None
+
+
+@dataclass(frozen=True)
+class Core:
+    """All that verdicts and views know of one core."""
+
+    # None for the body: the job process, in which a `once` cell runs around its spawns.
+    rank: int | None
+    pid: int = 0
+    stage: b.Stage = b.Stage.RUNNING
+    wait: int = b.NOT_WAITING
+    steps: int = 0
+    rate: float = 0
+    own_step_time: float = 0
+    progress: Progress | None = None
+    # The last line that the core keeps redrawing with a carriage return.
+    status: str = ""
+    compiling: bool = False
+    patience: float = 0
+    # Progress is a step, sync, batch, collective or compile.
+    since_progress: float = 0
+    # Since progress or output.
+    since_output: float = 0
+    # Since progress, output, or any use of CPU or I/O.
+    since_activity: float = 0
+    thread_busy: bool = False
+    since_heartbeat: float = 0
+    stopped: bool = False
+    waits_for_lock: bool = False
+    collectives: int = 0
+    # The latest calls, read only while nothing moves.
+    ledger: tuple[Call, ...] = ()
+    stack: Stack = ()
+    # Of the core's other threads and its loader workers.
+    helper_stacks: tuple[Stack, ...] = ()
+    # Of the whole process and its children: cores that share a process show the same figure.
+    ram: int = 0
+    peak_ram: int = 0
+    workers: int = 0
+    worker_ram: int = 0
+    hbm_used: int = 0
+    hbm_limit: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.stage in (b.Stage.RETURNED, b.Stage.DONE)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The cores, and the figures that they have in common."""
+
+    elapsed: float
+    # By rank. Until a `once` cell spawns, and under SPMD, the job's process is the only one.
+    cores: tuple[Core, ...]
+    body: Core
+    ram: int = 0
+    memory: Memory | None = None
+    # Bytes a second by which the machine's free RAM is falling.
+    ram_growth: float = 0
+    longest_gap: float = 0
+    metrics: dict[str, list[Point]] = field(default_factory=dict)
+    bars: tuple[Progress, ...] = ()
+    # Of the first core: where its time went, and its process's compiles.
+    time_spent: dict[str, float] = field(default_factory=dict)
+    compiles: int = 0
+    cache_hits: int = 0
+
+    @property
+    def active(self) -> tuple[Core, ...]:
+        """Those that the run is waiting for."""
+        return self.cores if self.body.stage == b.Stage.SPAWNING else (self.body,)
+
+    def is_waiting(self, core: Core) -> bool:
+        """For other cores. A TPU's collectives are lazy, so being ahead of a peer is the only sign."""
+        ahead = core.collectives > min(other.collectives for other in self.active)
+        return core.stage != b.Stage.DONE and (core.wait == b.IN_COLLECTIVE or ahead)
+
+    def phase(self, core: Core) -> str:
+        if core.stage == b.Stage.FAILED:
+            return "failed"
+        if core.stage == b.Stage.DONE:
+            return "done"
+        if core.stage < b.Stage.RUNNING:
+            return "starting"
+        if core.stopped:
+            return "stopped"
+        if core.compiling:
+            return "compiling"
+        # Every step waits a little. Showing that would only flicker.
+        if core.since_progress > 0.7 and core.wait == b.FOR_DATA:
+            return "waiting for data"
+        if core.since_progress > 0.7 and self.is_waiting(core):
+            return "waiting at a collective"
+        return "training" if core.steps and core.stage == b.Stage.RUNNING else "running"
+
+
+def ranks(cores: Iterable[Core]) -> list[int]:
+    return [core.rank for core in cores if core.rank is not None]
+
+
+def named(cores: Iterable[Core]) -> str:
+    return core_list(found) if (found := ranks(cores)) else "the cell"
+
+
+def doing(cores: list[Core], singular: str, plural: str) -> str:
+    """For example 'core 3 waits' or 'cores 0-2 wait'."""
+    return f"{named(cores)} {plural if len(cores) > 1 else singular}"
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A hang that waits for the user's answer."""
+
+    diagnosis: Diagnosis
+    # Seconds until the run is stopped for lack of an answer.
+    remaining: float

@@ -1,0 +1,44 @@
+"""Proves the runtime, in the same processes and under the same watch as a real run."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import SetupError
+from tpu_magic.hosts.host import Host
+from tpu_magic.ipc.channels import memory_file
+from tpu_magic.options import RunOptions
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.protocol.job import Cell, Job, Program
+from tpu_magic.run.launch import Launch
+from tpu_magic.watch.monitor import Decision, Monitor
+
+STAGES = ("Import torch and torch_xla", "Start the runtime", "Compute on every core", "All-reduce across the cores")
+
+
+def prove(
+    host: Host, job: Job, source: str, interrupted: Callable[[], int], on_passed: Callable[[str, float], None]
+) -> None:
+    """Each stage has `job.limits.startup`. Raises SetupError; after an interrupt it just returns."""
+    program = Program("<tpu_magic probe>", source)
+    cell = Cell(program, Sources({program.filename: ("The probe", source)}))
+    job = replace(job, limits=replace(job.limits, busy=job.limits.startup))
+    passed, since = 0, time.monotonic()
+
+    def tick_off(decision: Decision) -> None:
+        nonlocal passed, since
+        news = sum(isinstance(event, e.ProbePassed) for _, event in decision.events)
+        for _ in range(news + (launch.report.is_warm and not passed)):
+            on_passed(STAGES[passed], time.monotonic() - since)
+            passed, since = passed + 1, time.monotonic()
+
+    with open(memory_file("inputs"), "rb") as inputs, Launch(host, job, tick_off) as launch:
+        monitor = Monitor(job, cell, RunOptions(hang_timeout=job.limits.startup), job.clock())
+        ending = launch.run(cell, inputs, monitor, interrupted)
+    if (cause := ending.diagnosis) and not interrupted():
+        code = "startup-timeout" if ending.status == "hung" else "unknown" if cause.code == "user-error" else cause.code
+        message = f"{STAGES[min(passed, len(STAGES) - 1)]}: {cause.message}"
+        fix = cause.fix if code == cause.code else ""
+        raise SetupError(finding(code, message, fix=fix, cores=cause.cores, details=cause.details))

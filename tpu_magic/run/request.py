@@ -1,0 +1,137 @@
+"""What the user has asked to run, and how that becomes a Job and a Cell before any process is involved."""
+
+import ast
+import difflib
+import linecache
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, cast
+
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.errors import BadUsage
+from tpu_magic.install.preload import worth_preloading
+from tpu_magic.machine.memory import MemoryGauge
+from tpu_magic.options import RunOptions
+from tpu_magic.protocol.frames import Sources
+from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
+from tpu_magic.source.names import analyse
+from tpu_magic.source.usage import Usage
+from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
+from tpu_magic.transfer.inputs import Shipment, pack_inputs
+
+# Of the free RAM, what the inputs may take. The cores need the rest to start at all.
+_SHARE_FOR_INPUTS = 0.9
+
+
+@dataclass
+class Notebook:
+    """The caller's side of a run. A script has an empty one."""
+
+    namespace: dict[str, Any] = field(default_factory=dict)
+    # IPython's own names, which the cores have no use for.
+    hidden: frozenset[str] = frozenset()
+    # The text of each cell that has run, by its number.
+    history: list[str] = field(default_factory=list)
+
+    def label(self, text: str) -> str:
+        numbers = [number for number, cell in enumerate(self.history) if cell.strip() == text.strip()]
+        return f"Cell {numbers[-1]}" if numbers else "An earlier cell"
+
+
+@dataclass
+class Request:
+    """A cell or script, with its flags and the notebook that it comes from."""
+
+    program: Program
+    tree: ast.Module
+    label: str
+    options: RunOptions
+    notebook: Notebook
+    warnings: list[Diagnosis] = field(default_factory=list)
+
+
+@dataclass
+class Packing:
+    """What packing the inputs has found out about the code."""
+
+    shipment: Shipment
+    sources: Sources
+    usage: Usage
+    inputs: frozenset[str]
+
+
+def check_sendable(request: Request) -> None:
+    for name in request.options.send:
+        if name not in request.notebook.namespace:
+            raise BadUsage(f"--send names `{name}`, which the notebook does not have. Run the cell that sets it.")
+
+
+def doubtful_outputs(request: Request) -> list[str]:
+    """Notices about names in --out that the code never mentions. It runs anyway: `globals()` may set them."""
+    words = set(re.findall(r"\w+", request.program.source))
+    unknown = {*(request.options.out or ()), *request.options.also_out} - words - request.notebook.namespace.keys()
+    close = {name: difflib.get_close_matches(name, words, 1) for name in sorted(unknown)}
+    return [
+        f"--out names `{name}`, which the code does not set." + "".join(f" Did you mean `{word}`?" for word in guess)
+        for name, guess in close.items()
+    ]
+
+
+def pack(request: Request, file: BinaryIO, layout: Layout) -> Packing:
+    notebook, program = request.notebook, request.program
+    reads = analyse(request.tree)
+    needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **(reads.needed if program.argv is None else {})}
+    shipment = pack_inputs(
+        file.fileno(),
+        notebook.namespace,
+        needed,
+        hidden=notebook.hidden,
+        cell=compile(request.tree, program.filename, "exec", dont_inherit=True),
+        free_ram=int(MemoryGauge().read().available * _SHARE_FOR_INPUTS),
+        readers=layout.cores,
+    )
+    sources = Sources({program.filename: (request.label, program.source)})
+    for filename in {code.co_filename for code in shipment.codes()}:
+        # A debugger writes cells to disk under these names.
+        if not os.path.exists(filename) or "ipykernel" in filename or "ipython-input" in filename:
+            text = "".join(linecache.getlines(filename))
+            sources.cells.setdefault(filename, (notebook.label(text), text))
+    usage = Usage(names=set(shipment.references))
+    usage.add_tree(request.tree, shipment.values, reads.unused)
+    usage.add_functions(shipment.codes(), shipment.values)
+    return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send))
+
+
+def make_cell(request: Request, packing: Packing, results: str) -> Cell:
+    options, is_cell = request.options, request.program.argv is None
+    only_in_a_rescue = not (is_cell or options.out or options.also_out)
+    names = options.out if is_cell or only_in_a_rescue else options.out or []
+    targets = (node for node in ast.walk(request.tree) if is_cell and isinstance(node, ast.Name))
+    deleted = {node.id for node in targets if isinstance(node.ctx, ast.Del)} & request.notebook.namespace.keys()
+    deletable = frozenset(deleted - {*packing.shipment.values, *(names or ()), *options.also_out})
+    rules = ResultRules(names, options.also_out, packing.inputs, results, only_in_a_rescue, deletable)
+    seed = notebook_seed() if is_cell else None
+    return Cell(request.program, packing.sources, rules, seed=options.seed, notebook_seed=seed)
+
+
+def make_job(request: Request, packing: Packing, layout: Layout) -> Job:
+    # Code that sets variables may mean them for the imports that follow.
+    sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
+    return Job(
+        mode=packing.usage.mode(os.environ) if request.options.mode == "auto" else cast(Mode, request.options.mode),
+        layout=layout,
+        directory=os.getcwd(),
+        path=_import_path(request.program),
+        preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
+        ambient=capture_ambient() if request.program.argv is None else b"",
+    )
+
+
+def _import_path(program: Program) -> list[str]:
+    if program.argv is None:
+        return list(sys.path)
+    # As under `python script.py`: the script's folder, and not the working directory.
+    rest = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+    return [os.path.dirname(os.path.realpath(program.filename)), *rest]

@@ -1,0 +1,127 @@
+"""The state of one kernel: its backend, its host, its chosen device and its last run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpu_magic.backends.profile import Profile
+from tpu_magic.backends.xla.profile import XlaProfile
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import DiagnosedError, SetupError
+from tpu_magic.hosts.host import Host
+from tpu_magic.hosts.local.host import LocalHost
+from tpu_magic.limits import Limits
+from tpu_magic.machine.chips import Chips
+from tpu_magic.options import SetupOptions
+from tpu_magic.protocol.job import Job, Layout
+from tpu_magic.protocol.outcome import Run
+from tpu_magic.record.store import MOST_RESULTS
+from tpu_magic.run import probe
+
+if TYPE_CHECKING:
+    from tpu_magic.record.results import Results
+
+
+class Session:
+    """Lives as long as the kernel, and serves one setup or run at a time."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        """`root` is where /sys and /dev are read."""
+        self.profile: Profile = XlaProfile()
+        self.host: Host = LocalHost(self.profile, root)
+        self.limits = Limits()
+        # For the watchdog and --time-limit. The cores call it too, so it must be importable.
+        self.clock: Callable[[], float] = time.monotonic
+        self.last_run: Run | None = None
+        # By run. These know which of the notebook's objects they are about; those read from disk go by name.
+        self.results: dict[str, Results] = {}
+        # By --name: where its checkpoints last went.
+        self.checkpoint_folders: dict[str, Path] = {}
+        # Asks a run on another thread, which Interrupt does not reach, to stop.
+        self.wants_stop = False
+        self._turn = threading.Lock()
+        self._turn_taker = 0
+        self.is_set_up = False
+        self.setup_options = SetupOptions()
+        # All that the machine has, and what runs use of it.
+        self.all_cores = self.layout = Layout("cpu", 1)
+        # None on virtual cores.
+        self.chips: Chips | None = None
+        # What workers need on top of the kernel's environment; None removes a variable.
+        self.overrides: dict[str, str | None] = {}
+        # Which cell opened the chips in this process, as a sentence.
+        self.chips_taken_by = ""
+        # The launcher and the layout with which the probe has last passed.
+        self._proven: tuple[str | None, Layout] | None = None
+
+    @contextlib.contextmanager
+    def exclusively(self, refusal: type[DiagnosedError], *, stopping_another: bool = False) -> Iterator[None]:
+        """The chips and the launcher serve one run or setup at a time."""
+        waits = stopping_another and self._turn_taker != threading.get_ident()
+        self.wants_stop |= waits
+        if not self._turn.acquire(blocking=waits):
+            run = self.last_run
+            what = f"Run {run.id}" if run and run.status == "running" else "A setup or a run"
+            raise refusal(finding("run-in-progress", f"{what} is still going in this kernel, and is left alone."))
+        try:
+            self._turn_taker, self.wants_stop = threading.get_ident(), False
+            yield
+        finally:
+            self._turn_taker = 0
+            self._turn.release()
+
+    def remember(self, run_id: str, results: Results) -> None:
+        self.results[run_id] = results
+        for old in list(self.results)[:-MOST_RESULTS]:
+            del self.results[old]
+
+    def implied_setup(self) -> SetupOptions:
+        """For a run without a working setup: what was last asked for, but never an install."""
+        return replace(self.setup_options, no_install=True, version=None)
+
+    def _environment(self) -> dict[str, str]:
+        merged = {name: value for name, value in {**os.environ, **self.overrides}.items() if value is not None}
+        return self.profile.environment(merged, self.all_cores)
+
+    def equip(self, job: Job) -> Job:
+        """Gives it the workers' environment."""
+        environment = self._environment()
+        withheld = {name: value for name, value in os.environ.items() if name not in environment}
+        return replace(job, environment=environment, withheld=withheld)
+
+    def wait_for_chips(self, interrupted: Callable[[], int]) -> None:
+        """Raises SetupError unless they are free, or soon will be."""
+        deadline = time.monotonic() + self.limits.handover
+        while self.chips and self.host.find_obstacles(self.chips, self.chips_taken_by) and not interrupted():
+            self.host.end_strays(self.limits)
+            for obstacle in self.host.find_obstacles(self.chips, self.chips_taken_by):
+                if obstacle.code != "device-busy" or time.monotonic() > deadline:
+                    raise SetupError(obstacle)
+            time.sleep(0.1)
+
+    @property
+    def is_proven(self) -> bool:
+        launcher = self.host.warm_for(self._environment())
+        return launcher is not None and self._proven == (launcher, self.layout)
+
+    def prove(self, interrupted: Callable[[], int], on_passed: Callable[[str, float], None]) -> None:
+        self._proven = None
+        self.wait_for_chips(interrupted)
+        job = self.equip(Job("cores", self.layout, os.getcwd(), list(sys.path), limits=self.limits, clock=self.clock))
+        probe.prove(self.host, job, self.profile.probe, interrupted, on_passed)
+        if not interrupted():
+            self._proven = (self.host.warm_for(job.environment), self.layout)
+
+
+@functools.cache
+def current_session() -> Session:
+    return Session()

@@ -1,1 +1,0 @@
-"""From whatever is installed to a runtime that is proven to work."""

@@ -1,0 +1,222 @@
+"""Judges one cell while it runs. Reports, clicks and the time go in; a snapshot and a decision come out."""
+
+import signal
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from tpu_magic.diagnosis.catalogue import Diagnosis, finding
+from tpu_magic.faults import Fuses
+from tpu_magic.options import RunOptions
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.job import Cell, Job
+from tpu_magic.protocol.outcome import Button, Ending
+from tpu_magic.protocol.report import Report
+from tpu_magic.protocol.snapshot import Alarm, Snapshot
+from tpu_magic.units import duration
+from tpu_magic.watch import failures
+from tpu_magic.watch.alarm import AlarmClock
+from tpu_magic.watch.lines import Line
+from tpu_magic.watch.pace import find_straggler
+from tpu_magic.watch.picture import Picture
+from tpu_magic.watch.ram_guard import check_ram, explain_ram
+from tpu_magic.watch.verdict import grouped_stacks, judge
+
+_LOOK_EVERY = 0.3
+# A longer gap between two reports means that the machine, or the kernel, was paused. It is not counted.
+_LONGEST_GAP = 1.0
+_FOLLOWING = "following the cores"
+
+
+@dataclass
+class Decision:
+    """What to show and what to do after one report."""
+
+    # The report's own, and then the Monitor's warnings and notices.
+    events: list[tuple[int, e.Event]]
+    # The raw output by rank, for the record; and by stream, the lines that are ready for the screen.
+    output: list[tuple[int | None, bytes]] = field(default_factory=list)
+    lines: dict[str, list[Line]] = field(default_factory=dict)
+    # Set when it is time to draw.
+    snapshot: Snapshot | None = None
+    alarm: Alarm | None = None
+    # For the host. The Monitor expects the answer in the next report.
+    wants: Literal["exact RAM", "stacks", "cores ended"] | None = None
+    ending: Ending | None = None
+
+
+class Monitor:
+    """`asks` says whether somebody can answer an alarm, and `has_checkpoint` whether an earlier attempt left one."""
+
+    def __init__(
+        self, job: Job, cell: Cell, options: RunOptions, now: float, *, asks: bool = False, has_checkpoint: bool = False
+    ) -> None:
+        self._job, self._cell, self._options, self._limits = job, cell, options, job.limits
+        self._asks, self._has_checkpoint = asks and options.on_hang == "ask", has_checkpoint
+        self.picture = Picture(job.layout, job.mode)
+        self._report = Report(tuple(tracker.latest for tracker in self.picture.trackers))
+        self.snapshot = self.picture.snapshot(self._report)
+        self._decision = Decision([])
+        self._fuses = Fuses(lambda *fault: self._tell(e.Faulted(*fault)))
+        self._alarms = AlarmClock(job.limits.unanswered)
+        self._now, self._elapsed, self._look_at = now, 0.0, _LOOK_EVERY
+        self._has_stacks = False
+        self._cores_left = job.layout.cores if job.mode == "cores" else 1
+
+    def update(self, report: Report, now: float, click: Button | None = None, interrupted: bool = False) -> Decision:
+        self._elapsed += min(now - self._now, _LONGEST_GAP)
+        self._now = now
+        decision = self._take_in(report, final=False)
+        decision.ending = self._stopped("Interrupt") if interrupted else self._check_events() or self._answer(click)
+        if decision.ending is None and self._elapsed >= self._look_at:
+            self._look(final=False)
+            decision.ending = (
+                self._fuses.call("checking the RAM", self._check_ram)
+                or self._fuses.call("checking the time limit", self._check_time)
+                or self._fuses.call("checking for a hang", self._check_hang)
+            )
+            decision.snapshot, decision.alarm = self.snapshot, self._alarms.ringing(self._elapsed)
+            self._look_at = self._elapsed if decision.wants else self._elapsed + _LOOK_EVERY
+        return decision
+
+    def wind_down(self, report: Report, *, final: bool) -> Decision:
+        """For the reports after the ending, which only bring news."""
+        decision = self._take_in(report, final)
+        self._look(final)
+        for slot, event in report.events:
+            if isinstance(event, e.Raised) and report.slots[slot].counters[b.UNWINDING]:
+                if not event.headline.startswith(("KeyboardInterrupt", "SystemExit")):
+                    self._tell(e.Notice(f"While it was being stopped, the cell raised {event.headline}"))
+        return decision
+
+    def _tell(self, event: e.Event) -> None:
+        self._decision.events.append((e.BODY, event))
+
+    def _take_in(self, report: Report, final: bool) -> Decision:
+        self._report, self._decision = report, Decision(list(report.events))
+        self._fuses.call(_FOLLOWING, self.picture.update, report, self._elapsed)
+        self._fuses.call("plotting", self.picture.plot, report)
+        self._fuses.call("reading the output", self.picture.read_output, report, final)
+        for at, slot in enumerate(report.slots):
+            self._decision.output += [(self.picture.rank(at), data) for data in (slot.stdout, slot.stderr) if data]
+        return self._decision
+
+    def _look(self, final: bool) -> None:
+        report, last = self._report, self.snapshot
+        snapshot = self._fuses.call(_FOLLOWING, self.picture.snapshot, report)
+        self.snapshot = snapshot or replace(last, elapsed=self._elapsed, ram=report.ram, memory=report.memory)
+        self._decision.lines = self._fuses.call("reading the output", self.picture.take_lines, final) or {}
+        if straggler := self._fuses.call("comparing the cores' pace", find_straggler, self.snapshot):
+            self._tell(e.Warned(straggler))
+
+    def _most(self, counter: int) -> int:
+        return max(slot.counters[counter] for slot in self._report.slots)
+
+    def _check_events(self) -> Ending | None:
+        """The earliest failure is the cause; the rest are its effects."""
+        body = self._report.slots[e.BODY].counters
+        for slot, event in self._report.events:
+            match event:
+                case e.Checkpointed():
+                    self._has_checkpoint = True
+                case e.CellEnded():
+                    self._cores_left -= 1
+                case e.Exited() if event.pid == body[b.PID] and body[b.STAGE] == b.Stage.DONE:
+                    return self._finished()
+                case e.Raised():
+                    rank, has_started = self.picture.rank(slot), bool(self._report.slots[slot].counters[b.STARTED_NS])
+                    cause = failures.from_exception(event, [] if rank is None else [rank], has_started)
+                    return Ending("failed", self._unless_killed_for_ram(cause), exit_status=event.exit_status)
+                case e.Exited(code=code):
+                    cause = failures.from_death(self.picture, event)
+                    cause = self._unless_killed_for_ram(cause) if code == -signal.SIGKILL else cause
+                    return Ending("failed", cause, exit_status=code if code >= 0 else 128 - code)
+                case e.LauncherLost():
+                    return Ending("failed", failures.from_launcher_log(event.log, event.code, self._report.is_warm))
+        return None if self._cores_left else self._finished()
+
+    def _unless_killed_for_ram(self, cause: Diagnosis) -> Diagnosis:
+        if cause.code != "core-crashed" or not self._report.has_oom_kill:
+            return cause
+        what = f"The system ran out of RAM: {cause.headline}"
+        return replace(explain_ram("host-oom", what, self.snapshot, self._options.ram_limit), cores=cause.cores)
+
+    def _finished(self) -> Ending:
+        return Ending("stopped" if self._most(b.OUT_OF_TIME) == b.ENDED_FOR_TIME else "succeeded", exit_status=0)
+
+    def _stopped(self, by: str, button: Button | None = None) -> Ending:
+        message = f"The run was stopped by {by} after {duration(self._elapsed)}."
+        stopped = finding("stopped", message, details=grouped_stacks(self.snapshot.active))
+        alarm = self._alarms.ringing(self._elapsed)
+        return Ending("stopped", alarm.diagnosis if alarm else stopped, button, exit_status=130, unwinds=True)
+
+    def _answer(self, click: Button | None) -> Ending | None:
+        if click == Button.STOP:
+            return self._stopped("the Stop button", click)
+        if click == Button.KEEP_WAITING:
+            self._alarms.snooze(self._elapsed)
+        # Without an alarm the click came too late: the run has recovered.
+        elif click and (alarm := self._alarms.ringing(self._elapsed)):
+            return Ending("hung", alarm.diagnosis, click)
+        return None
+
+    def _check_ram(self) -> Ending | None:
+        limit = self._options.ram_limit
+        if (found := check_ram(self.snapshot, limit)) is None:
+            return None
+        if found.code != "host-oom":
+            self._tell(e.Warned(found))
+        elif limit and not self._report.is_ram_exact:
+            # Forks and exits shift the shares of PSS, so an estimate is no ground for stopping.
+            self._decision.wants = "exact RAM"
+        else:
+            self._tell(e.Warned(explain_ram("ram-pressure", "RAM ran short.", self.snapshot, limit)))
+            return Ending("failed", found)
+        return None
+
+    def _check_time(self) -> Ending | None:
+        deadline, limit, out_of_time = self._cell.deadline, self._options.time_limit, self._most(b.OUT_OF_TIME)
+        if deadline is None or limit is None or out_of_time == b.ENDED_FOR_TIME or self.snapshot.body.finished:
+            return None
+        left = deadline - self._now
+        if left <= 0 and not all(core.finished for core in self.snapshot.active):
+            if out_of_time:
+                self._tell(
+                    e.Notice("Time ran out in the code that follows the last checkpoint, so that was cut short.")
+                )
+                return Ending("stopped", exit_status=0)
+            message = f"The run reached its --time-limit of {duration(limit)} between checkpoints, and was stopped."
+            return Ending("stopped", finding("time-limit", message))
+        if left < limit * 0.6 and not self._has_checkpoint:
+            self._tell(e.Warned(finding("time-limit", f"There is no checkpoint yet, and {duration(left)} is left.")))
+        return None
+
+    def _check_hang(self) -> Ending | None:
+        if _FOLLOWING in self._fuses.blown or self._decision.wants:
+            return None
+        verdict = judge(self.snapshot, self._limits, self._options.hang_timeout)
+        had_stacks, self._has_stacks = self._has_stacks, verdict is not None
+        if verdict and not had_stacks:
+            self._decision.wants = "stacks"
+            return None
+        if verdict and not self._report.has_job:
+            return Ending("hung", failures.from_stuck_import(self.snapshot.body.stack, self._elapsed))
+        if verdict and verdict.code == "exit-stall":
+            self._tell(e.Warned(verdict))
+            if self.snapshot.body.stage == b.Stage.DONE or self._job.mode == "cores":
+                return self._finished()
+            self._decision.wants = "cores ended"  # the cell goes on after its spawn, once they are gone
+            return None
+        alarm = self._alarms.update(self._elapsed, verdict)
+        return Ending("hung", alarm.diagnosis) if alarm and (not self._asks or alarm.remaining <= 0) else None
+
+    def suspects(self) -> tuple[list[int], list[int]]:
+        """The slots whose stacks are wanted: those with no heartbeat, and those that wait for sleeping loaders."""
+        frozen, starved = [], []
+        for at, tracker in enumerate(self.picture.trackers):
+            if tracker.slot[b.PID] and not (tracker.reading and tracker.reading.stopped):
+                if self._elapsed - tracker.beat_at > self._limits.heartbeat:
+                    frozen.append(at)
+                elif tracker.slot[b.WAIT] == b.FOR_DATA and self._elapsed - tracker.active_at > 1:
+                    starved.append(at)
+        return frozen, starved

@@ -1,1 +1,0 @@
-"""All that the kernel and the workers share."""

@@ -1,0 +1,126 @@
+"""The job process: a fork of the launcher that takes on the notebook's surroundings."""
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tpu_magic.ipc.channels import Board, Channels, memory_file
+from tpu_magic.limits import Limits
+from tpu_magic.machine.processes import adopt_orphans, descendants, kill_family, kill_until_gone, wake_when_orphaned
+from tpu_magic.machine.temp_folders import remove_temp_folder
+from tpu_magic.patching import wrap
+from tpu_magic.protocol import board as b
+from tpu_magic.protocol.job import Job, Program
+from tpu_magic.transfer.ambient import restore_random_states
+from tpu_magic.transfer.moves import follow_moves
+from tpu_magic.worker.agent import start_agent
+from tpu_magic.worker.bars import install_bars
+from tpu_magic.worker.core import run_cells, take_over_process
+from tpu_magic.worker.environment import adopt_environment, use_temp_folder
+from tpu_magic.worker.exiting import exiting_like_python
+from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
+from tpu_magic.worker.leftovers import wait_for_programs
+from tpu_magic.worker.orders import raise_interrupts, sleep_in_slices
+from tpu_magic.worker.output import replace_ipythons_display
+from tpu_magic.worker.runtime import Runtime
+from tpu_magic.worker.seat import Seat, Shared, current, seats
+
+_forking = threading.RLock()
+
+
+def prepare(runtime: Runtime) -> None:
+    """Once, in the launcher, so that libraries imported later see the watched calls."""
+    runtime.install()
+    install_bars()
+    replace_ipythons_display()
+    note_sudden_ends()
+    sleep_in_slices()
+    follow_moves()
+    wrap("os:fork", _fork_in_turn)
+    for name in ("recv", "recv_into", "send", "sendall"):
+        wrap(f"socket:socket.{name}", _count_transfer)
+    for name in ("read", "send"):
+        wrap(f"ssl:SSLSocket.{name}", _count_transfer)
+
+
+def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_folders: tuple[str, str]) -> None:
+    """`temp_folders` are the job's and the launcher's."""
+    adopt_orphans()
+    wake_when_orphaned()
+    shared = Shared(job, runtime, channels, Board(channels.board), [memory_file("shards") for _ in channels.streams])
+    shared.receive_cell()
+    body = Seat(shared, job.layout.cores)
+    take_over_process([body])
+    raise_interrupts()
+    start_agent(body, runtime.report_exits, functools.partial(_end_with, launcher, temp_folders))
+    with exiting_like_python(), reporting_failure(body):
+        _become_the_notebook(job, body.cell.program)
+        use_temp_folder(temp_folders[0])
+        runtime.configure(job)
+        if job.mode == "cores":
+            runtime.spawn_cores(body, run_cells)
+            body.enter(b.Stage.DONE)
+        else:
+            if job.mode == "spmd":
+                runtime.start_spmd(body)
+            run_cells(body)
+    wait_for_programs(body)
+
+
+def _become_the_notebook(job: Job, program: Program) -> None:
+    # If RAM runs out faster than the guard can act, the system should take a core and not the kernel.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    adopt_environment(job.environment, job.withheld)
+    if "inline" in os.environ.get("MPLBACKEND", ""):
+        os.environ["MPLBACKEND"] = "module://tpu_magic.worker.figures"
+        if matplotlib := sys.modules.get("matplotlib"):
+            matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
+    os.chdir(job.directory)
+    sys.path[:] = job.path
+    sys.argv[:] = program.argv or [""]
+    importlib.invalidate_caches()
+    if job.ambient:
+        ambient = pickle.loads(job.ambient)
+        ambient.apply_to_process()
+        restore_random_states(ambient.random_states)
+
+
+def _end_with(launcher: int, temp_folders: tuple[str, str]) -> None:
+    if os.getppid() == launcher:
+        return
+    job = psutil.Process()
+    try:
+        # From a fork, since a process cannot hold itself still.
+        if helper := os.fork():
+            os.waitpid(helper, 0)
+        else:
+            kill_family(job, Limits.release)
+            for folder in temp_folders:
+                remove_temp_folder(folder)
+    finally:
+        kill_until_gone(lambda: descendants(os.getpid()), Limits.release)  # if there was no room for a fork
+        os._exit(1)
+
+
+def _fork_in_turn(fork: Callable[[], int]) -> int:
+    """Two cores of one process start their loader workers at once, and filelock, for one, refuses the second fork."""
+    with _forking:  # the child is a copy of this thread, so it releases its copy of the lock
+        return fork()
+
+
+def _count_transfer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A slow download uses no CPU and may touch no file, yet it is no hang."""
+    result = call(*args, **kwargs)
+    if seats():
+        current().slot[b.TRANSFERS] += 1
+    return result

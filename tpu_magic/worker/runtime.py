@@ -1,0 +1,80 @@
+"""What the code on a core needs from a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tpu_magic.protocol.job import Job, Layout
+
+if TYPE_CHECKING:
+    from tpu_magic.worker.seat import Seat
+
+
+class Runtime(Protocol):
+    """One is made in the launcher, and every job and core has it by fork. Making it starts no device."""
+
+    def install(self) -> None:
+        """Puts in the hooks that count steps, syncs and collectives, and the adapters for frameworks."""
+
+    def preload(self, layout: Layout) -> list[str]:
+        """Modules that the launcher should import before it forks such a job."""
+
+    def configure(self, job: Job) -> None:
+        """In the job process, before anything can start the device."""
+
+    def spawn_cores(self, body: Seat, run: Callable[[Seat], None]) -> None:
+        """Returns once `run` has returned on every core."""
+
+    def start_spmd(self, body: Seat) -> None: ...
+
+    def report_exits(self) -> None:
+        """Emits `Exited` for each core's process that has ended before its work."""
+
+    def is_started(self) -> bool: ...
+
+    def device(self) -> Any: ...
+
+    def device_index(self) -> int:
+        """Which of its process's cores the calling thread is."""
+
+    def is_on_device(self, value: Any) -> bool: ...
+
+    def is_pending(self, tensor: Any) -> bool:
+        """Whether reading it would run a graph."""
+
+    def sync(self) -> None: ...
+
+    def flush(self, device: Any) -> None:
+        """Computes all that is pending in one graph, and is no step of the user's."""
+
+    def finish(self, seat: Seat) -> None:
+        """After a core's code: waits for the device, and gives the last warnings."""
+
+    def device_seed(self) -> int: ...
+
+    def set_device_seed(self, seed: int) -> None: ...
+
+    def replicate(self, model: Any, world_size: int) -> Any: ...
+
+    def prefetching(self, loader: Any) -> Any: ...
+
+    def fetch_computed(self, values: list[Any]) -> list[float | None]:
+        """Numbers as they are, and tensors in one transfer; None for one that is pending."""
+
+    def started_compiles(self) -> int: ...
+
+    def finished_compiles(self) -> tuple[int, int, int]:
+        """Of this process: their number, their nanoseconds, and the cache's hits."""
+
+    def device_memory(self, index: int) -> tuple[int, int]:
+        """Bytes used and available; zeros where the runtime cannot say. It must be up."""
+
+    def is_sharded(self, value: Any) -> bool:
+        """Whether this core has only a part of the model or optimizer."""
+
+    def shard_planner(self) -> Any:
+        """For torch.distributed.checkpoint; None for its own."""
+
+    def reshard(self, value: Any) -> None:
+        """After a model or optimizer has loaded its state."""
