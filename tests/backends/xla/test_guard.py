@@ -34,7 +34,7 @@ def test_the_guard(new_kernel):
 def test_the_guard_leaves_a_runtime_that_has_started_alone(new_kernel):
     kernel = new_kernel()
     kernel.run("import torch, torch_xla\ntorch_xla.device()")
-    assert kernel.run("from tpu_magic.backends.xla.guard import XlaGuard\nGuard().arm()").stderr == ""
+    assert kernel.run("from tpu_magic.backends.xla.guard import XlaGuard\nXlaGuard().arm()").stderr == ""
     assert kernel.value("torch.ones(2).to('xla').sum().item()") == 2
 
 
