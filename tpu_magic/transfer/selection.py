@@ -1,5 +1,6 @@
 """Lists all that a cell has made or changed, and decides what of it a success puts into the notebook."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from tpu_magic.transfer.store import Entry, Role, as_variable, variable_of
 _ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "rebound", "deleted", "other")
 # How many objects of a result are searched for a model.
 _SEARCHED = 20_000
+# What Python and torch.compile keep among a cell's globals.
+_NOT_THE_CELLS = re.compile(r"_|__.*__|__(builtins_dict|compiled_fn|gen_rand_values|resume_at)_\w+|\w*_\d{9,}_c\d+")
 
 
 class _Item(NamedTuple):
@@ -111,8 +114,8 @@ class Selection:
         return is_equal or unwrapped(value) is unwrapped(before)
 
     def _is_made(self, name: str, value: Any) -> bool:
-        """As opposed to imported, or kept by Python for itself."""
-        if name == "_" or (name.startswith("__") and name.endswith("__")):
+        """As opposed to imported, or kept by a tool for itself."""
+        if _NOT_THE_CELLS.fullmatch(name):
             return False
         is_own = isinstance(value, FunctionType | type) and value.__module__ == "__main__"
         return is_own or not (is_code(value) or value is self._before.get("tpu", self))

@@ -89,10 +89,10 @@ def test_an_unsupported_collective_raises(kernel, call):
 
 
 def test_a_collective_inside_torch_compile(kernel):
-    kernel.run("""%%tpu_train
+    cell = kernel.run("""%%tpu_train
 total = torch.compile(lambda t: xm.all_reduce("sum", t + 1) * 2, backend="openxla")(torch.ones(1).to(tpu.device))
 """)
-    assert kernel.value("total.item()") == 8
+    assert kernel.value("total.item()") == 8 and "Did not come back" not in cell.summary
 
 
 def test_loader_shares_evenly_and_reshuffles(kernel):
