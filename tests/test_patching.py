@@ -8,7 +8,7 @@ from tpu_magic.patching import wrap
 
 
 def test_a_patch_waits_for_its_module_pickles_by_name_and_is_undone(tmp_path, monkeypatch):
-    (tmp_path / "library_to_patch.py").write_text("class Box:\n    def size(self, n):\n        return n")
+    (tmp_path / "library_to_patch.py").write_text("class Box:\n    size = lambda self, n: n")
     monkeypatch.syspath_prepend(tmp_path)
     undo = wrap("library_to_patch:Box.size", lambda size, box, n: size(box, n) + 1)
     wrap("library_to_patch:Box.gone", print)

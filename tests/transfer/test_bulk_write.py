@@ -21,3 +21,10 @@ def test_pieces_land_where_they_belong_and_nothing_old_stays(tmp_path, in_memory
         file.seek(0)
         is_exact = file.read() == expected  # apart, or a failure would print megabytes
     assert is_exact
+
+
+def test_nothing_of_the_earlier_contents_shows_in_a_gap(tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        write_pieces(file.fileno(), [(0, memoryview(b"older"))], 5)
+        write_pieces(file.fileno(), [(2, memoryview(b"x"))], 4)
+    assert (tmp_path / "file").read_bytes() == b"\0\0x\0"

@@ -39,6 +39,15 @@ def test_a_lazy_tpu_deadlock_needs_no_core_inside_a_collective():
     assert (at(9.9), at(10)) == (None, ("collective-mismatch", [1]))
 
 
+def test_a_core_that_is_computing_puts_off_a_mismatch():
+    assert verdict(core(0, 10, [STEP], thread_busy=True), core(1, 10, stage=b.Stage.DONE)) is None
+
+
+def test_of_two_cores_the_one_that_leaves_the_routine_is_blamed():
+    assert verdict(core(0, 10, [STEP] * 3), core(1, 10, [STEP] * 2, stage=b.Stage.DONE))[1] == [1]
+    assert verdict(core(0, 10, [STEP, STRAY]), core(1, 10, [STEP], stage=b.Stage.DONE))[1] == [0]
+
+
 def test_a_stray_call_that_paired_up_is_named_by_its_own_line():
     done = [core(rank, 10, [STEP] * 4, stage=b.Stage.DONE) for rank in (1, 2)]
     found = judge(snapshot(core(0, 10, [STEP, STEP, STRAY, STEP, STEP]), *done), Limits())
