@@ -75,6 +75,10 @@ def test_restoring_a_deleted_alias_leaves_the_model_as_it_came_back(kernel):
     assert kernel.value("heads[0] is model.head, 'alias' in globals()") == (True, False)
 
 
+def test_throwaway_names_stay_on_the_cores(kernel):
+    assert "Came back: kept." in kernel.run("%%tpu_train\n_, __, ___, kept = range(4)").summary
+
+
 def test_out_adds_up_and_a_typo_loses_nothing(kernel):
     kernel.run("seen = []")
     kernel.run("%%tpu_train --out a --out b\na, b, c = 1, 2, 3")
