@@ -30,6 +30,8 @@ class Host(Protocol):
     def inspect(self) -> Inspection:
         """It only reads, and starts no runtime."""
 
+    def find_chips(self) -> Chips | None: ...
+
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
         """Why the cores could not have these chips now. `taken_by` names the cell, if the kernel has them."""
 

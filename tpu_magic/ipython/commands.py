@@ -44,7 +44,7 @@ class Commands:
 
     def _note_who_took_the_chips(self) -> None:
         session = self._session
-        chips = None if session.chips_taken_by else session.host.inspect().chips
+        chips = None if session.chips_taken_by else session.host.find_chips()
         if chips and node_held_by(os.getpid(), chips):
             session.chips_taken_by = guess_taker(notebook_of(self._shell).history) or "An earlier cell took the chips."
 

@@ -40,7 +40,10 @@ class LocalHost:
 
     def inspect(self) -> Inspection:
         shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
-        return Inspection(inspect_environment(), find_chips(self.root), MemoryGauge().read(), shared)
+        return Inspection(inspect_environment(), self.find_chips(), MemoryGauge().read(), shared)
+
+    def find_chips(self) -> Chips | None:
+        return find_chips(self.root)
 
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
         return list(filter(None, [check_access(chips), explain_holders(find_holders(chips), taken_by)]))
