@@ -18,7 +18,9 @@ _ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "rebound", "d
 # How many objects of a result are searched for a model.
 _SEARCHED = 20_000
 # What Python and torch.compile keep among a cell's globals.
-_NOT_THE_CELLS = re.compile(r"_{1,3}|__.*__|__(builtins_dict|compiled_fn|gen_rand_values|resume_at)_\w+|\w*_\d{9,}_c\d+")
+_NOT_THE_CELLS = re.compile(
+    r"_{1,3}|__.*__|__(builtins_dict|compiled_fn|gen_rand_values|resume_at)_\w+|\w*_\d{9,}_c\d+"
+)
 
 
 class _Item(NamedTuple):
