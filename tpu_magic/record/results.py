@@ -258,4 +258,10 @@ class Results(Mapping[str, Any]):
             from tpu_magic.checkpoints.reading import fill_hollow  # it needs torch
 
             loaded = ((self.manifest.entries[at].keyword, loader.loaded[at].value) for at in sorted(positions))
-            fill_hollow(Path(self.manifest.checkpoint), {keyword: value for keyword, value in loaded if keyword})
+            fill_hollow(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword})
+
+    def _checkpoint(self) -> Path:
+        """One in the run's own folder has moved with it, as from a Kaggle notebook's output to another's input."""
+        run = self.folder.parent
+        _, is_the_runs_own, below = self.manifest.checkpoint.rpartition(f"/{run.name}/")
+        return run / below if is_the_runs_own else Path(self.manifest.checkpoint)
