@@ -189,11 +189,16 @@ total.item()
 
 BACKGROUND = """%%tpu_train --on-hang stop {flags}
 from tqdm import tqdm
+# torch_xla raises in a thread whose tensor another thread's sync has taken, and the clock would then never start.
+turn = threading.RLock()
+def sync_in_turn(*args, sync=torch_xla.sync, **kwargs):
+    with turn: sync(*args, **kwargs)
+torch_xla.sync = sync_in_turn
 def chatter(device):
     for count in tqdm(range(10**6)):
         print("still here", count)
         tpu.log(count=count)
-        (torch.ones(1).to(device) + 1).item()
+        with turn: (torch.ones(1).to(device) + 1).item()
         torch_xla.sync()
         count == 1 and clock.arrive()
         time.sleep(0.1)
@@ -213,7 +218,7 @@ def test_a_background_thread_hides_no_hang(kernel, flags, fault, code):
     kernel.set_limits(mismatch=1)
     kernel.use_clock(parties=2)
     _, found = kernel.fail(BACKGROUND.format(flags=flags, fault=fault))
-    assert found.code == code and f"line 12:  {fault}" in found.message
+    assert found.code == code and f"line 17:  {fault}" in found.message
 
 
 @pytest.mark.parametrize("poll", ["torch_xla.sync()", "print('waiting for', 'the file')"])
