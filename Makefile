@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV := .venv
 UV := .venv-tools/bin/uv
-INSTALL := $(UV) pip install --quiet --compile-bytecode --python
+INSTALL := $(UV) pip install --quiet --python
+# Or every process would compile what it imports anew. Compiling a whole stack ahead would take longer still.
+unexport PYTHONDONTWRITEBYTECODE
 # More than the CPUs of CI, since many tests wait for the watchdog.
 PYTEST := -m pytest --numprocesses 3 --dist worksteal
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
@@ -19,6 +21,10 @@ colab-new_python := 3.13
 colab-new_libtpu := 0.0.50
 kaggle_python := 3.12
 kaggle_libtpu := 0.0.17
+kaggle-transformers-4_python := 3.12
+kaggle-transformers-4_libtpu := 0.0.17
+kaggle-new_python := 3.13
+kaggle-new_libtpu := 0.0.50
 older_python := 3.11
 older_libtpu := 0.0.11.1
 oldest_python := 3.10
@@ -28,10 +34,10 @@ torch-tpu_python := 3.13
 find_python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python)),$(1))
 new_stack = $(UV) venv --quiet --clear --seed --python $(call find_python,$($(1)_python)) .venv-$(1)
 fill_stack = $(INSTALL) .venv-$(1) --editable '.[test]' --requirement stacks/$(1).txt \
-	&& .venv-$(1)/bin/python stacks/stand_in.py libtpu $($(1)_libtpu) \
-	&& .venv-$(1)/bin/python -m compileall -q tpu_magic
+	&& .venv-$(1)/bin/python stacks/stand_in.py libtpu $($(1)_libtpu)
+download_swap = .venv-$(1)/bin/pip download --quiet --no-deps --dest .venv-$(1)/wheels -r stacks/$(1)-swap.txt
 
-.PHONY: demo wheel test test-heavy test-recipes test-slow test-colab-new test-torch-tpu test-pod test-pod-torch-tpu lint docs bench bench-pod soak
+.PHONY: demo wheel test test-heavy test-recipes test-slow test-colab-new test-kaggle-new test-torch-tpu test-pod test-pod-torch-tpu lint docs bench bench-pod soak
 .PRECIOUS: .venv-%/.ready
 
 demo: $(VENV)/.demo
@@ -52,25 +58,26 @@ test-recipes: $(VENV)/.dev
 test-slow: $(VENV)/.dev .venv-colab-old/.ready
 	PATH="$(CURDIR)/.venv-tools/bin:$$PATH" TEST_DEADLINE=1800 $(VENV)/bin/python -m pytest -m slow
 
-# image-colab-old, image-colab-new, image-kaggle: the README and the buttons, on a copy of that stack.
+# The README and the buttons, on a copy of that stack: image-colab-old, image-colab-new, image-kaggle,
+# image-kaggle-transformers-4 and image-kaggle-new.
 image-%: .venv-%/.ready $(VENV)/.dev wheel
-	TEST_DEADLINE=600 $(VENV)/bin/python $(PYTEST) -m image -k $(subst -,_,$*) tests/images
+	TEST_DEADLINE=600 $(VENV)/bin/python $(PYTEST) -m 'image(stack="$*")' tests/images
 
-# test-colab-old, test-kaggle, test-older, test-oldest
+# test-colab-old, test-kaggle, test-kaggle-transformers-4, test-older, test-oldest
 test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(TESTS)
 
 # The suite needs torch_xla, so this swaps first. The stack is then no longer the image, and is built anew next time.
-test-colab-new: .venv-colab-new/.ready
+test-colab-new test-kaggle-new: test-%: .venv-%/.ready
 	rm $<
-	TPU_SKIP_MDS_QUERY=1 TPU_MAGIC_TORCH_INDEX= PIP_NO_INDEX=1 PIP_FIND_LINKS=.venv-colab-new/wheels \
-		.venv-colab-new/bin/python -m tpu_magic setup --device cpu --cores 1 --backend xla
-	.venv-colab-new/bin/python $(PYTEST) $(TESTS)
+	TPU_SKIP_MDS_QUERY=1 TPU_MAGIC_TORCH_INDEX= PIP_NO_INDEX=1 PIP_FIND_LINKS=.venv-$*/wheels \
+		$(OFFLINE) .venv-$*/bin/python -m tpu_magic setup --device cpu --cores 1 --backend xla
+	.venv-$*/bin/python $(PYTEST) $(TESTS)
 
 # TorchTPU starts only where loopback is the one network. Some tests compare it with torch_xla, in $(VENV).
 test-torch-tpu: .venv-torch-tpu/.ready $(VENV)/.dev
 	$(OFFLINE) .venv-torch-tpu/bin/python $(PYTEST) \
-		$(or $(TESTS),tests/backends/test_contract.py tests/hosts/test_contract.py tests/backends/torch_tpu)
+		$(or $(TESTS),tests/backends/test_contract.py tests/hosts/test_contract.py tests/backends/torch_tpu tests/test_patching.py)
 
 test-pod: $(VENV)/.dev
 	scripts/isolated_for_ray.sh $(VENV)/bin/python -m pytest -m pod $(or $(TESTS),tests/pod)
@@ -114,23 +121,29 @@ $(VENV)/.demo: pyproject.toml | $(UV) $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(UV) $(VENV)/bin/python
-	$(INSTALL) $(VENV) --editable '.[xla,test,dev,recipes]'
-	$(VENV)/bin/python -m compileall -q tpu_magic
+	$(INSTALL) $(VENV) --compile-bytecode --editable '.[xla,test,dev,recipes]'
 	touch $@
 
-.venv-%/.ready: pyproject.toml stacks/%.txt stacks/colab.txt | $(UV)
+.venv-%/.ready: pyproject.toml stacks/%.txt stacks/colab.txt stacks/kaggle-base.txt | $(UV)
 	$(call new_stack,$*)
 	$(call fill_stack,$*)
 	touch $@
 
-# Colab's builds of torch need no CUDA libraries, and the default ones do. With those of torch 2.9 in place
-# beforehand, the swap moves what it moves on Colab.
+# The hosted builds of torch need no CUDA libraries, and the default ones do. With those of torch 2.9 in place
+# beforehand, the swap moves what it moves on Colab or Kaggle.
+.venv-kaggle-new/.ready: pyproject.toml $(wildcard stacks/kaggle-new*.txt) | $(UV)
+	$(call new_stack,kaggle-new)
+	$(INSTALL) .venv-kaggle-new torch==2.9.0
+	$(call fill_stack,kaggle-new)
+	$(call download_swap,kaggle-new)
+	touch $@
+
 .venv-colab-new/.ready: pyproject.toml $(wildcard stacks/colab*.txt) | $(UV)
 	$(call new_stack,colab-new)
-	$(UV) pip install --quiet --python .venv-colab-new torch==2.9.0
+	$(INSTALL) .venv-colab-new torch==2.9.0
 	$(call fill_stack,colab-new)
 	$(INSTALL) .venv-colab-new --no-deps --requirement stacks/colab-new-no-deps.txt
-	.venv-colab-new/bin/pip download --quiet --no-deps --dest .venv-colab-new/wheels -r stacks/colab-new-swap.txt
+	$(call download_swap,colab-new)
 	touch $@
 
 .venv-torch-tpu/.ready: pyproject.toml $(wildcard stacks/colab*.txt) | $(UV)

@@ -1,6 +1,7 @@
 """The README on a copy of each hosted image's stack, with no network. `make image-kaggle` and its like run these."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,8 +9,9 @@ import subprocess
 import pytest
 from harness import ROOT, SESSION, Kernel
 from made_up_tpu import make_tpu
+from required_patches import assert_all_required_patches_apply
 
-pytestmark = [pytest.mark.image, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 INSTALL, TRAIN = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:2]
 INSTALL = INSTALL.replace("%tpu_setup", "%tpu_setup --device cpu --cores 2")
 DATA = """
@@ -26,7 +28,9 @@ class Net(nn.Sequential):
 """
 COLAB = {"COLAB_RELEASE_TAG": "release"}
 KAGGLE = {"KAGGLE_KERNEL_RUN_TYPE": "Interactive", "TPU_PROCESS_ADDRESSES": "local"}
-SWAPPED = {"torch": "2.9.0", "torch-xla": "2.9.0", "torchvision": "0.24.0", "torchcodec": "0.8.0", "triton": "3.5.0"}
+SWAPPED = {"torch": "2.9.0", "torch-xla": "2.9.0", "torchvision": "0.24.0", "triton": "3.5.0"}
+SWAPPED_ON_KAGGLE = {**SWAPPED, "torchaudio": "2.9.0"}
+SWAPPED_ON_COLAB = {**SWAPPED, "torchcodec": "0.8.0", "torch-tpu": None}
 
 
 class Image:
@@ -48,6 +52,7 @@ class Image:
         local = {
             "PIP_NO_INDEX": "1",
             "PIP_FIND_LINKS": str(self.folder / "wheels"),
+            "PIP_COMPILE": "0",
             "TMPDIR": str(self.directory / "tmp"),
         }
         self.kernels.append(Kernel(self.directory, self.python, offline=True, **{**local, **environment}))
@@ -67,13 +72,13 @@ class Image:
 @pytest.fixture
 def image(request):
     # Beside the stack, since links cannot cross file systems.
-    directory = ROOT / f".venv-copy-{request.node.name}"
+    directory = ROOT / f".venv-copy-{request.node.originalname}"
     shutil.rmtree(directory, ignore_errors=True)
     directory.mkdir()
-    made = []
-    yield lambda stack: made.append(Image(stack, directory)) or made[0]
     try:
-        for kernel in (kernel for copy in made for kernel in copy.kernels):
+        copy = Image(request.node.get_closest_marker("image").kwargs["stack"], directory)
+        yield copy
+        for kernel in copy.kernels:
             kernel.close()
     finally:
         shutil.rmtree(directory)
@@ -103,6 +108,22 @@ if tpu.attempt == 2:
     assert kernel.workers() == []
 
 
+def train_a_transformer(kernel, attended=True):
+    kernel.run(
+        """%%tpu_train
+import sys
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, report_to="none")
+rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(16)]
+Trainer(BertForSequenceClassification(config), arguments, train_dataset=rows).train()
+rivals = [name for name in ("tensorflow", "jax") if name in sys.modules]
+""",
+        attended,
+    )
+    assert kernel.value("rivals") == [] and kernel.last("run.cores[0].steps") == 4
+
+
 def plan_for_a_tpu(kernel):
     make_tpu(root := kernel.directory / "root")
     kernel.run(f"%load_ext tpu_magic\n{SESSION}.host.root = __import__('pathlib').Path({str(root)!r})")
@@ -111,63 +132,97 @@ def plan_for_a_tpu(kernel):
     return plan
 
 
+@pytest.mark.image(stack="colab-old")
 def test_colab_old(image):
-    colab = image("colab-old")
-    kernel = colab.start(**COLAB)
+    kernel = image.start(**COLAB)
     kernel.run(INSTALL)
     assert "Dry run: nothing to do" in plan_for_a_tpu(kernel)
     train_as_the_readme_does(kernel)
     use_the_buttons(kernel)
-    assert colab.changes() == {}
+    assert_all_required_patches_apply(kernel)
+    assert image.changes() == {}
 
 
-def test_kaggle(image):
-    kaggle = image("kaggle")
-    kernel = kaggle.start(**KAGGLE)
+@pytest.mark.parametrize(
+    "major",
+    [
+        pytest.param("4", marks=pytest.mark.image(stack="kaggle-transformers-4")),
+        pytest.param("5", marks=pytest.mark.image(stack="kaggle")),
+    ],
+)
+def test_kaggle(image, major):
+    kernel = image.start(**KAGGLE)
     kernel.run("import tensorflow\n" + INSTALL)
     assert "Dry run: nothing to do" in plan_for_a_tpu(kernel)
     train_as_the_readme_does(kernel)
     use_the_buttons(kernel)
-    kernel.run("""%%tpu_train
-import sys
-from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
-config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
-arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, report_to="none")
-rows = [dict(input_ids=[1, 2, i % 9], labels=i % 2) for i in range(16)]
-Trainer(BertForSequenceClassification(config), arguments, train_dataset=rows).train()
-rivals = [name for name in ("tensorflow", "jax") if name in sys.modules]
-""")
-    assert kernel.value("rivals") == [] and kernel.last("run.cores[0].steps") == 4
+    assert_all_required_patches_apply(kernel)
+    train_a_transformer(kernel)
+    assert kernel.value("__import__('transformers').__version__[0]") == major
     assert "import torch_xla before TensorFlow" in kernel.attempt("xm.xla_device()").traceback
-    assert kaggle.changes() == {}
+    assert image.changes() == {}
 
 
+@pytest.mark.image(stack="kaggle-new")
+def test_kaggle_new_gets_torch_xla_once_the_internet_is_on(image):
+    # The kernel's only network is loopback, and nothing listens on that port.
+    no_internet = {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": "http://127.0.0.1:9", "PIP_FIND_LINKS": "", "PIP_RETRIES": "1"}
+    refusal = image.start(**KAGGLE, **no_internet, PIP_CONFIG_FILE=os.devnull).attempt(INSTALL).traceback
+    assert "Nothing was changed" in refusal and "Settings > Turn on internet" in refusal and image.changes() == {}
+
+    kernel = image.start(**KAGGLE)
+    plan = plan_for_a_tpu(kernel)
+    steps = ("torch_xla 2.9.0", "libtpu 0.0.21.1 in place of 0.0.50", "jax 0.7.1 in place of 0.11.2")
+    assert all(step in plan for step in steps), plan
+    kernel.run(INSTALL)
+    assert kernel.buttons == {} and image.changes() == SWAPPED_ON_KAGGLE
+    train_as_the_readme_does(kernel)
+    use_the_buttons(kernel)
+    assert_all_required_patches_apply(kernel)
+    kernel.run("import torchaudio\nfrom transformers import AutoImageProcessor, WhisperModel")
+
+
+@pytest.mark.image(stack="kaggle-new")
+def test_kaggle_new_in_a_batch_run_that_has_imported_torch(image):
+    kernel = image.start(**{**KAGGLE, "KAGGLE_KERNEL_RUN_TYPE": "Batch"})
+    kernel.run("import torch, transformers\nearly = torch.nn.Linear(2, 1)", attended=False)
+    assert "Training works as it is" in kernel.run(INSTALL, attended=False).stdout
+    assert image.changes() == SWAPPED_ON_KAGGLE
+    train_as_the_readme_does(kernel, attended=False)
+    kernel.run("import torchaudio\nfrom transformers import AutoImageProcessor, Trainer", attended=False)
+    train_a_transformer(kernel, attended=False)
+    kernel.run("%%tpu_train\nnn.init.ones_(tpu.replicate(early).weight)\nused = str(torch.__version__)", False)
+    assert kernel.value("early.weight.tolist(), used[:5]") == ([[1, 1]], "2.9.0")
+    assert kernel.value("[m.__version__[:4] for m in (torch, torchvision, torchaudio)]") == ["2.11", "0.26", "2.11"]
+
+
+@pytest.mark.image(stack="colab-new")
 def test_colab_new_swaps_torch_tpu_for_torch_xla(image):
-    colab = image("colab-new")
     pip_line = INSTALL.partition("\n")[0]
 
-    elsewhere = colab.start()
+    elsewhere = image.start()
     assert "Import torch and torch_tpu" in elsewhere.run(INSTALL).summary
-    offline = colab.start(**COLAB, PIP_FIND_LINKS=str(colab.directory / "tmp"))
+    offline = image.start(**COLAB, PIP_FIND_LINKS=str(image.directory / "tmp"))
     assert "Nothing was changed" in offline.attempt(INSTALL).traceback
-    assert colab.changes() == {}
+    assert image.changes() == {}
 
-    kernel = colab.start(**COLAB)
+    kernel = image.start(**COLAB)
     plan = plan_for_a_tpu(kernel)
     steps = ("Remove torch-tpu 0.2.0", "libtpu 0.0.21.1 in place of 0.0.50", "jax 0.7.1 in place of 0.11.2")
     assert all(step in plan for step in steps), plan
     cell = kernel.run(INSTALL.replace(pip_line, ""))
     (line,) = [line for line in cell.summary.splitlines() if "Replaced torch_tpu 0.2.0" in line]
     assert "torch 2.14.1 → 2.9.0" in line and "%pip install torch-tpu==0.2.0 torch==2.14.1 " in line
-    assert kernel.buttons == {} and colab.changes() == {**SWAPPED, "torch-tpu": None}
+    assert kernel.buttons == {} and image.changes() == SWAPPED_ON_COLAB
     train_as_the_readme_does(kernel)
     use_the_buttons(kernel)
+    assert_all_required_patches_apply(kernel)
 
 
+@pytest.mark.image(stack="colab-new")
 def test_colab_new_in_a_batch_run_that_has_loaded_torch_tpu(image):
-    colab = image("colab-new")
-    (plugin,) = colab.folder.glob("lib/*/site-packages/xla_plugins/*/*.so")
-    kernel = colab.start(**COLAB, TPU_LIBRARY_PATH=str(plugin))
+    (plugin,) = image.folder.glob("lib/*/site-packages/xla_plugins/*/*.so")
+    kernel = image.start(**COLAB, TPU_LIBRARY_PATH=str(plugin))
     kernel.run("""
 import sys, torch
 # Importing torch has loaded torch_tpu. Had it found a chip, it would have done this as well.
@@ -177,7 +232,7 @@ early = torch.nn.Linear(2, 1)
 """)
     cell = kernel.run(INSTALL, attended=False)
     assert "Replaced torch_tpu 0.2.0" in cell.stdout and "Training works as it is" in cell.stdout
-    assert colab.changes() == {**SWAPPED, "torch-tpu": None}
+    assert image.changes() == SWAPPED_ON_COLAB
 
     train_as_the_readme_does(kernel, attended=False)
     kernel.run("model(inputs).sum().backward()\ntorch.optim.AdamW(model.parameters()).step()", attended=False)
@@ -195,7 +250,7 @@ early = torch.nn.Linear(2, 1)
     assert kernel.attempt("import torch_xla.nonsense").ename == "ModuleNotFoundError"
 
     # The copy of the old torch outlives a kernel that is killed, until the next setup.
-    (copy,) = colab.directory.glob("tmp/tpu_magic-loaded-*")
-    colab.kernels.pop().close()
-    colab.start(**COLAB).run("%load_ext tpu_magic\n%tpu_setup --device cpu --cores 1")
+    (copy,) = image.directory.glob("tmp/tpu_magic-loaded-*")
+    image.kernels.pop().close()
+    image.start(**COLAB).run("%load_ext tpu_magic\n%tpu_setup --device cpu --cores 1")
     assert not copy.exists()
