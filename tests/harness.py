@@ -47,7 +47,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 """
 HAS_TORCH_TPU = find_spec("torch_tpu") is not None
 # What computes. Without the CPU plug-in, TorchTPU's virtual cores use plain tensors on the host.
-DEVICES = {"plugin": {}, "host": {"TPU_MAGIC_CPU_PLUGIN": "0"}} if HAS_TORCH_TPU else {"xla": {}}
+DEVICES = {"plugin": {}, "fusing": {"TORCH_TPU_DEFER_AND_FUSE": "1"}, "host": {"TPU_MAGIC_CPU_PLUGIN": "0"}}
+DEVICES = DEVICES if HAS_TORCH_TPU else {"xla": {}}
 SESSION = "__import__('tpu_magic.run.session').run.session.current_session()"
 
 

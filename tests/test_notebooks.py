@@ -91,8 +91,20 @@ def test_the_recipes(kernel):
 @pytest.mark.recipes
 def test_the_selftest_on_virtual_cores(kernel):
     verdicts = run_notebook(kernel, NOTEBOOKS / "tpu_selftest.ipynb")[-1].stdout
-    assert "FAILED" not in verdicts and (verdicts.count("passed"), verdicts.count("needs a TPU")) == (9, 4), verdicts
+    assert "FAILED" not in verdicts and (verdicts.count("passed"), verdicts.count("needs a TPU")) == (11, 4), verdicts
+    assert "% asleep" in verdicts and "needs somebody to click" in verdicts
     assert "passed" in (kernel.directory / "tpu_selftest_report.ipynb").read_text()
+
+
+def test_the_selftest_notes_a_click_while_a_cell_runs(kernel):
+    first, *_, clicking, _ = notebook_cells(NOTEBOOKS / "tpu_selftest.ipynb")
+    kernel.run(first)
+    cell = kernel.start(clicking)
+    kernel.click("Stop", during=cell)
+    kernel.succeed(cell)
+    assert "has not said that it draws them; the click has arrived" in kernel.value(
+        "results['widgets while a cell runs']"
+    )
 
 
 @pytest.mark.tpu

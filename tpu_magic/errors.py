@@ -8,7 +8,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis
 
 
 def _rendered(error: BaseException, diagnosis: Diagnosis | None) -> list[str]:
-    words = diagnosis.message if diagnosis and diagnosis.code == "stopped" else str(diagnosis or "")
+    words = "" if diagnosis is None else diagnosis.message if diagnosis.code == "stopped" else diagnosis.as_failure()
     return f"\x1b[31m{type(error).__name__}\x1b[0m: {words}".removesuffix(": ").splitlines()
 
 
@@ -28,6 +28,9 @@ class DiagnosedError(Exception):
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)
         self.diagnosis = diagnosis
+
+    def __str__(self) -> str:
+        return self.diagnosis.as_failure()
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of our frames, which would say nothing about the user's fault.

@@ -31,6 +31,10 @@ class Limits:
     release: float = 60
     # A program that has just ended, such as `!python train.py`, needs a moment to let go of the chips.
     handover: float = 3
+    # The driver frees the chips of somebody else's killed process in 2 to 3 s, after its descriptors are gone.
+    teardown: float = 15
+    # For the kernel to pass on a secret. Colab waits 10 s for its own page, and Kaggle 40 s for its server.
+    secret: float = 120
     # A thread or program that is still writing gets this long. One that logs for ever must not hold the TPU.
     writing: float = 900
     # For a cell's `except KeyboardInterrupt` and `finally` to save what they like.

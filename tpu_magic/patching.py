@@ -1,42 +1,97 @@
-"""The one way in which we change other libraries. docs/patches.md lists every target."""
+"""The one way in which we change other libraries. docs/patches.md lists every target.
 
+Each patch names the feature that requires it, or is `OPTIONAL`. `worker/missing_patches.py` warns of a required one
+whose target this release lacks, and refuses its feature.
+"""
+
+import enum
 import functools
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import wrapt
 
-from tpu_magic.faults import log
-
-# As "module:attribute", all that this process has asked for.
-targets: set[str] = set()
 # In a wrapper, `sys._getframe(CALLER)` is the code that has called the target.
 CALLER = 2
+# For a convenience, a target that only some releases have, or a public function that nobody can call once it is gone.
+OPTIONAL = None
 
 
-def substitute(target: str, make: Callable[[Any], Any]) -> Callable[[], None]:
-    """Puts `make(original)` in its place, now or when the module is imported. Returns what undoes that."""
+class Feature(enum.Enum):
+    """What a patch is required for. The value completes the words "which tpu_magic needs"."""
+
+    TRAINING = "to train correctly with it"
+    RESUMING = "to resume a Trainer, and to stop it in time"
+    SHARDING = "to train and return a sharded model"
+    TWO_CORES_A_PROCESS = "where two cores share a process"
+    WATCHING = "to show a run's progress, and to name a hang early"
+    REHEARSING = "to make virtual cores behave as a TPU does"
+    SECRETS = "to pass Colab's Secrets to the cores"
+
+
+@dataclass
+class Patch:
+    """One that this process has asked for. `has_applied` is None until its module is imported."""
+
+    module: str
+    attribute: str
+    required_for: Feature | None
+    has_applied: bool | None = None
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether its library is imported, and lacks the attribute or the whole module."""
+        if self.has_applied is not None:
+            return not self.has_applied
+        if self.library not in sys.modules or self.module in sys.modules:
+            return False
+        folders = getattr(sys.modules[self.library], "__path__", ())
+        places = (Path(folder, *self.module.split(".")[1:]) for folder in folders)
+        return not any(place.is_dir() or place.with_suffix(".py").exists() for place in places)
+
+
+# By target: its wrapper, and the feature that requires it.
+Adapters = dict[str, tuple[Callable[..., Any], Feature | None]]
+patches: dict[tuple[str, Feature | None], Patch] = {}
+
+
+def substitute(target: str, make: Callable[[Any], Any], required_for: Feature | None) -> Callable[[], None]:
+    """Puts `make(original)` in place of "module:attribute", now or at its import. Returns what undoes that."""
     module, attribute = target.split(":")
-    targets.add(target)
+    patch = patches[target, required_for] = Patch(module, attribute, required_for)
     replaced = []
+    is_undone = False
 
     def apply(loaded: Any) -> None:
+        if is_undone:
+            return
         try:
-            replaced.append(wrapt.resolve_path(loaded, attribute))
+            owner, name, original = wrapt.resolve_path(loaded, attribute)
         except AttributeError:
-            return log.info("This release has no %s, so it is not patched.", target)
-        owner, name, original = replaced[0]
-        wrapt.apply_patch(owner, name, make(original))
+            patch.has_applied = False
+        else:
+            wrapt.apply_patch(owner, name, make(original))
+            replaced.append((owner, name, original))
+            patch.has_applied = True
 
     def undo() -> None:
-        for patch in replaced:
-            wrapt.apply_patch(*patch)
+        nonlocal is_undone
+        is_undone = True
+        for place in replaced:
+            wrapt.apply_patch(*place)
 
     wrapt.register_post_import_hook(apply, module)
     return undo
 
 
-def wrap(target: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+def wrap(target: str, wrapper: Callable[..., Any], required_for: Feature | None) -> Callable[[], None]:
     """Calls of the target become `wrapper(original, *args, **kwargs)`."""
 
     def make(original: Any) -> Any:
@@ -48,4 +103,4 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
         patched.__module__, patched.__qualname__ = target.split(":")
         return patched
 
-    return substitute(target, make)
+    return substitute(target, make, required_for)

@@ -179,3 +179,15 @@ def test_code_for_the_other_backend_is_refused_before_it_starts(kernel):
     (kernel.directory / f"needs_{other}.py").write_text(f"import {other}")
     _, found = kernel.fail(f"%%tpu_train\nimport needs_{other}")
     assert found.code == "backend-mismatch" and f"`%tpu_setup --backend {switch}`" in found.fix
+
+
+def test_the_cores_divide_the_hosts_threads_unless_the_user_has_chosen(either):
+    cell = "%%tpu_train {}\nthreads = torch.get_num_threads()"
+    either.run("os.environ.pop('OMP_NUM_THREADS', None)")
+    either.run(cell.format("--cores 1"))
+    whole = either.value("threads")
+    either.run(cell.format("--cores 2"))
+    assert either.value("threads") == max(1, whole // 2)
+    either.run(f"%env OMP_NUM_THREADS={whole}")
+    either.run(cell.format("--cores 2"))
+    assert either.value("threads") == whole

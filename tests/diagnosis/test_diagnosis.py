@@ -9,6 +9,7 @@ from tpu_magic.cli import main
 from tpu_magic.diagnosis.catalogue import CATALOGUE, finding
 from tpu_magic.diagnosis.families import RULES
 from tpu_magic.diagnosis.rules import CHUNK, best_match
+from tpu_magic.watch.failures import from_launcher_log
 
 REPORTS = json.loads(Path(__file__).with_name("failure_reports.json").read_text())["reports"]
 NOISE = (
@@ -194,3 +195,17 @@ def test_a_runs_exception_goes_through_the_catalogue(kernel, line, expected, fix
     setup = "model, x = tpu.replicate(nn.Linear(4, 4)), torch.ones(2, 4, device=tpu.device)"
     _, found = kernel.fail(f"%%tpu_train\n{setup}\n{line}")
     assert found.code == expected and fix in found.fix and "line 3" in found.message
+
+
+@pytest.mark.parametrize("reason", ["Resource temporarily unavailable", "Cannot allocate memory"])
+def test_a_failed_mapping_of_libtpus_names_both_limits(reason):
+    found = tpu_magic.diagnose(f"RuntimeError: UNKNOWN: TPU initialization failed: Couldn't mmap: {reason}")
+    assert found.code == "device-permission" and "memlock=-1" in found.fix and "ulimit -v" in found.fix
+
+
+def test_a_final_traceback_wins_over_kaggles_usual_warning_of_tensorflow():
+    warning = "UserWarning: `tensorflow` can conflict with `torch-xla`.\n"
+    crash = 'Traceback (most recent call last):\n  File "x.py", line 1, in <module>\nOSError: something new\n'
+    found = from_launcher_log("torch_xla", warning + crash, 1, was_ready=False)
+    assert found.code == "unknown" and "OSError: something new" in found.message
+    assert from_launcher_log("torch_xla", warning, -11, was_ready=False).code == "tensorflow-conflict"

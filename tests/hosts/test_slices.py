@@ -147,3 +147,11 @@ def test_modules_and_named_files_are_found_and_data_sets_are_not_searched(tmp_pa
     source = "read('./t.csv', '.', '..', '/etc/passwd', 'missing', '\\0')"
     cell = Cell(Program("", "", ["s.py", "--data=data"]), Sources({"": ("", source)}))
     assert named_files(cell, str(tmp_path), []) == ([f"{tmp_path}/t.csv", f"{tmp_path}/data/train/cat/a/f.py"], [])
+
+
+@pytest.mark.parametrize("resource", [4, 8])
+def test_a_7x_slice_has_its_hosts_whether_ray_counts_chips_or_devices(resource):
+    nodes = [Node(f"n{n}", f"10.0.0.{n}", {"TPU": resource}, "a", n, "2x2x4", "v7x-32") for n in range(4)]
+    assert candidates(nodes, Wish("auto", None, False)) == [nodes]
+    with pytest.raises(SetupError, match="has 4 hosts, and 2 are in"):
+        candidates(nodes[:2], Wish("auto", None, False))

@@ -1,6 +1,7 @@
 """The real pip and uv, in a scratch environment, against a local folder of tiny wheels."""
 
 import os
+import re
 import socket
 import subprocess
 import sysconfig
@@ -60,6 +61,7 @@ def apply(request, tmp_path):
         for tool in ("PIP", "UV"):
             environment.update({f"{tool}_FIND_LINKS": str(tmp_path), f"{tool}_INDEX_URL": index})
         environment.update(PIP_CONFIG_FILE=os.devnull, PIP_RETRIES="1", UV_NO_CONFIG="1", UV_HTTP_RETRIES="0")
+        environment["FORCE_COLOR"] = "1"  # as in a kernel
         environment["PATH"] += f":{ROOT}/.venv-tools/bin"
         command = [tmp_path / "env/bin/python", "-c", APPLY.format(plan=plan, before=before), request.param]
         output = subprocess.run(command, env=environment, text=True, capture_output=True, check=True).stdout
@@ -85,3 +87,11 @@ def test_nothing_changes_until_all_is_there(apply):
     # Once it has begun to change things, it finishes.
     output, installed = apply(plan, interrupt.format("Install"))
     assert "changed alpha beta rival\nKeyboardInterrupt" in output and installed == ["alpha-2", "beta-1"]
+
+
+def test_a_version_that_cannot_be_had_gives_way_to_its_alternative(apply):
+    output, installed = apply("Plan({'alpha': '3', 'gamma': '1'}, alternatives={'alpha': '2'})")
+    assert "Nothing was changed" in output and installed == ["alpha-1", "rival-1"]
+    assert re.search(r"changed.\n  (ERROR: .*gamma|.*No solution)", output), output
+    output, installed = apply("Plan({'alpha': '3'}, alternatives={'alpha': '2'})")
+    assert "changed alpha beta" in output and installed == ["alpha-2", "beta-1", "rival-1"]

@@ -1,4 +1,6 @@
+import errno
 import json
+import math
 import os
 import signal
 import subprocess
@@ -14,10 +16,8 @@ from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import find_chips
 from tpu_magic.machine.holders import check_access
 from tpu_magic.machine.layout import choose_device, layout_for
-from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.machine.processes import MARKER, new_marker
 from tpu_magic.protocol.job import Layout
-from tpu_magic.protocol.snapshot import Memory
 from tpu_magic.run.session import Session
 
 V5E = Layout("tpu", 8, 1, "v5e")
@@ -69,34 +69,6 @@ def test_a_tpu_takes_one_core_or_all():
         layout_for(V5E, (4, 1))
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/a/b",
-            "sys/fs/cgroup/a/b/memory.max": "max",
-            "sys/fs/cgroup/a/memory.max": "1000",
-            "sys/fs/cgroup/a/memory.current": "900",
-            "sys/fs/cgroup/a/memory.stat": "inactive_file 200\nshmem 50",
-            "sys/fs/cgroup/a/memory.events": "oom_kill 3",
-        },
-        {
-            "proc/self/cgroup": "4:memory:/not/visible\n0::/",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
-            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 200",
-            "sys/fs/cgroup/memory/memory.oom_control": "oom_kill 3",
-        },
-    ],
-    ids=["v2", "v1"],
-)
-def test_the_containers_limit(tmp_path, files):
-    for name, text in {**files, "proc/meminfo": "MemTotal: 99 kB\nMemFree: 1 kB\nMemAvailable: 50 kB"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (MemoryGauge(tmp_path).read(), MemoryGauge(tmp_path).kills()) == (Memory(1000, 300), 3)
-
-
 @pytest.fixture
 def hold(tmp_path):
     node, started = make_tpu(tmp_path)[2], []
@@ -142,6 +114,51 @@ def test_a_retry_waits_for_chips_that_are_slow_to_be_released(tmp_path, hold):
 
     session_on(tmp_path).wait_for_chips(release_at_the_third_look, were_ours=True)
     assert len(looks) >= 3
+
+
+def busy_for(looks, monkeypatch):
+    """As the driver does while it tears down a killed process's chips."""
+    real, refusals = os.open, []
+
+    def open_unless_busy(path, *args, **kwargs):
+        if "/dev/vfio/" in str(path) and len(refusals) < looks:
+            refusals.append(path)
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        return real(path, *args, **kwargs)
+
+    monkeypatch.setattr(os, "open", open_unless_busy)
+    return refusals
+
+
+def test_a_run_waits_for_chips_that_are_busy_although_nobody_has_them_open(tmp_path, monkeypatch):
+    make_tpu(tmp_path)
+    session, refusals = session_on(tmp_path), busy_for(5, monkeypatch)
+    session.wait_for_chips(lambda: False)
+    assert len(refusals) == 5
+    busy_for(math.inf, monkeypatch)
+    session.limits = Limits(teardown=0)
+    with pytest.raises(SetupError, match="device-busy.*no process that we can see"):
+        session.wait_for_chips(lambda: False)
+
+
+@pytest.mark.parametrize(("device", "count", "given"), [("0x0063", 8, 1), ("0x006f", 8, 4), ("0x005e", 4, 2)])
+def test_a_container_has_the_chips_that_it_was_given(tmp_path, device, count, given):
+    nodes = make_tpu(tmp_path, device, count)
+    for node in nodes[:-given]:
+        node.unlink()
+    chips = find_chips(tmp_path)
+    assert (chips.count, list(chips.nodes), check_access(chips)) == (given, nodes[-given:], None)
+    assert choose_device("auto", chips, {}).is_part_of_a_host
+    for node in nodes[-given:]:
+        node.unlink()
+    assert check_access(find_chips(tmp_path)).code == "device-permission"
+
+
+def test_doctor_shows_the_limits_under_which_libtpu_cannot_start(tmp_path):
+    make_tpu(tmp_path)
+    command = f"ulimit -l 64 -v {2**26}; exec {sys.executable} -m tpu_magic doctor --root {tmp_path}"
+    report = subprocess.run(["bash", "-c", command], capture_output=True, text=True, cwd=tmp_path).stdout
+    assert "(memlock) 64 KiB, address space 64 GiB" in report.replace(".0", "") and "memlock=-1" in report
 
 
 def test_the_stray_of_a_dead_kernel_is_reaped(tmp_path, hold):

@@ -1,5 +1,7 @@
+import shutil
+
 import pytest
-from harness import HAS_TORCH_TPU, SESSION
+from harness import HAS_TORCH_TPU, ROOT, SESSION
 
 pytestmark = pytest.mark.pod
 only_xla = pytest.mark.skipif(HAS_TORCH_TPU, reason="needs torch_xla")
@@ -203,3 +205,13 @@ def test_doctor_and_reset_cover_all_hosts(pod, cluster):
     before = {process.pid for process in cluster.ours() if "tpu_magic.worker" in " ".join(process.cmdline())}
     pod.run("%tpu_reset")
     assert not before & {process.pid for process in cluster.ours()} and pod.value(f"{SESSION}.is_proven")
+
+
+def test_a_secret_of_the_notebooks_platform_reaches_every_host_and_no_record(pod):
+    (pod.directory / "vault.json").write_text('{"LABEL": "quartz-meadow"}')
+    shutil.copy(ROOT / "tests/platform_secrets/kaggle_secrets.py", pod.directory)
+    pod.run("sys.path.insert(0, os.getcwd())\nimport kaggle_secrets")
+    pod.run("%%tpu_train\nall_of = tpu.gather(kaggle_secrets.UserSecretsClient().get_secret('LABEL'))\nprint(all_of)")
+    pod.run("del sys.path[0]")
+    assert pod.value("all_of") == ["quartz-meadow"] * 4
+    assert not [path for path in pod.directory.glob(".tpu_magic/**/*.*") if b"quartz" in path.read_bytes()]

@@ -62,6 +62,9 @@ class Profile(Protocol):
 
     def environment_notes(self, inherited: Mapping[str, str], all_cores: Layout) -> list[str]: ...
 
+    def health_facts(self) -> dict[str, str]:
+        """Its own rows for `%tpu_doctor`."""
+
     def is_read_on_import(self, variable: str) -> bool:
         """Whether a change in it takes a new launcher."""
 

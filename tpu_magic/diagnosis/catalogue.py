@@ -60,7 +60,7 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "run `%tpu_doctor` to see which process it is, end it, then run `%tpu_reset`.",
         ),
         "device-permission": (
-            "This user may not open the TPU's device files.",
+            "This user may not open the TPU's device files, or lock the memory that libtpu needs.",
             "grant access, for example `sudo chmod a+rw /dev/accel* /dev/vfio/*`; start a container with "
             "`--privileged`.",
         ),
@@ -269,6 +269,11 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "One core is much slower than the others, and they wait for it at every step.",
             "spread the work evenly; do logging and saving under `if tpu.is_master:` less often.",
         ),
+        "untested-version": (
+            "A library lacks something that tpu_magic patches, so its release is one that we have not tested. A run "
+            "that depends on the patch fails with this code, and any other goes on.",
+            "install the release that the message names.",
+        ),
         "weights-diverged": (
             "The optimizer steps without a gradient reduction, so each core trains a different model.",
             "use `tpu.step(optimizer)` or `xm.optimizer_step(optimizer)` in place of `optimizer.step()`.",
@@ -300,6 +305,11 @@ class Diagnosis:
     def __str__(self) -> str:
         entry = CATALOGUE.get(self.code)
         return self.headed(entry.area if entry and entry.area in ("Hang", "Warning") else "Error")
+
+    def as_failure(self) -> str:
+        """Some codes are a warning in one run, and end another."""
+        entry = CATALOGUE.get(self.code)
+        return self.headed("Error") if entry and entry.area == "Warning" else str(self)
 
     def on_host(self, host: int) -> "Diagnosis":
         return replace(self, message=f"Host {host}: {self.message}")

@@ -9,6 +9,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.install.inspection import Installed
 from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips
+from tpu_magic.machine.resource_limits import ResourceLimits
 from tpu_magic.protocol.job import Cell, Job
 from tpu_magic.protocol.report import Report
 from tpu_magic.protocol.snapshot import Memory
@@ -23,6 +24,7 @@ class Inspection:
     memory: Memory
     # None without a /dev/shm.
     free_shared_memory: int | None
+    resource_limits: ResourceLimits = ResourceLimits()
 
 
 class Host(Protocol):
@@ -71,6 +73,9 @@ class Host(Protocol):
 
     def answer(self, slot: int, line: str) -> None:
         """Gives a line to that core's debugger."""
+
+    def reply(self, request: str, answer: dict[str, str]) -> None:
+        """Answers a `SecretWanted`, through memory alone."""
 
     def end_cores(self) -> None:
         """Kills the cores that the body has spawned, so that its code goes on."""

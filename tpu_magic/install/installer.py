@@ -24,14 +24,29 @@ from tpu_magic.install.loaded import keep_loaded_releases
 from tpu_magic.install.plan import Plan
 from tpu_magic.ipc.channels import Tail, memory_file
 from tpu_magic.machine.interrupts import interrupts_deferred
+from tpu_magic.machine.platform import detect_platform
 from tpu_magic.units import size
 
 _UNTOUCHED = "Nothing was changed."
-_NO_NETWORK = re.compile(r"NewConnectionError|name resolution|Connection refused|timed out|dns error|ProxyError", re.I)
+_NO_NETWORK = re.compile(
+    r"NewConnectionError|name resolution|Connection refused|is unreachable|timed out|dns error|ProxyError", re.I
+)
+_GO_ONLINE = {
+    "Kaggle": "switch Internet on: in the notebook's editor, choose Settings > Turn on internet, or use the switch "
+    "under Session options. Kaggle offers that only once your account has a verified phone number. Then run the "
+    "notebook again from the top.",
+    "Colab": "check that the runtime is connected to the Internet, then run `%tpu_setup` again.",
+    "other": "connect this machine to the Internet, or set `PIP_INDEX_URL` to an index that it can reach. Then run "
+    "`%tpu_setup` again.",
+}
 
 
 class EnvironmentUntouched(SetupError):
     """An install failed before it had changed anything."""
+
+
+class NoNetwork(EnvironmentUntouched):
+    """It failed because the package index could not be reached."""
 
 
 class Steps(Protocol):
@@ -44,7 +59,6 @@ class Steps(Protocol):
 
 def apply_plan(plan: Plan, flags: list[str], checklist: Steps, on_changed: Callable[[list[str]], None]) -> None:
     """`on_changed` gets the names of all packages that were installed or removed, before an Interrupt gets through."""
-    requirements = [name + ("==" + v if v[:1].isdigit() else v) for name, v in plan.install.items()]
     try:
         workspace = tempfile.TemporaryDirectory(prefix="tpu_magic-")
     except OSError as error:
@@ -52,18 +66,36 @@ def apply_plan(plan: Plan, flags: list[str], checklist: Steps, on_changed: Calla
         raise EnvironmentUntouched(finding("install-failed", message)) from None
     with workspace as folder:
         installer = _choose_installer()(Path(folder), flags, checklist.note_activity)
-        with checklist.step(f"Resolve, with {installer.name}"):
-            pins = installer.resolve(requirements)
-        # The resolver leaves out what is installed already, but a removal may be about to take its files.
-        pins = {**{name: f"{name}=={v}" for name, v in plan.install.items() if plan.remove and v[:1].isdigit()}, **pins}
-        with checklist.step(f"Download {', '.join(list(pins)[:6])}{', ...' if len(pins) > 6 else ''}"):
-            _check_room(installer.download(list(pins.values())))
+        pins = _download_or_its_alternative(installer, plan, checklist)
         # Half an installation is worse than either end of it, so Interrupt waits.
         with interrupts_deferred():
             with checklist.step("Install"):
                 keep_loaded_releases([*plan.remove, *pins])
                 installer.commit(plan.remove, list(pins.values()))
             on_changed([*plan.remove, *pins])
+
+
+def _download_or_its_alternative(installer: _Pip, plan: Plan, checklist: Steps) -> dict[str, str]:
+    """Where a version cannot be had, its alternative takes its place in the plan."""
+    while True:
+        try:
+            return _download(installer, plan, checklist)
+        except EnvironmentUntouched as error:
+            blamed = [name for name in plan.alternatives if f"{name}=={plan.install[name]}" in error.diagnosis.details]
+            if isinstance(error, NoNetwork) or not blamed:
+                raise
+            plan.install.update({name: plan.alternatives.pop(name) for name in blamed})
+
+
+def _download(installer: _Pip, plan: Plan, checklist: Steps) -> dict[str, str]:
+    """Returns an exact requirement for each package that has to be installed."""
+    with checklist.step(f"Resolve, with {installer.name}"):
+        pins = installer.resolve([name + ("==" + v if v[:1].isdigit() else v) for name, v in plan.install.items()])
+    # The resolver leaves out what is installed already, but a removal may be about to take its files.
+    pins = {**{name: f"{name}=={v}" for name, v in plan.install.items() if plan.remove and v[:1].isdigit()}, **pins}
+    with checklist.step(f"Download {', '.join(list(pins)[:6])}{', ...' if len(pins) > 6 else ''}"):
+        _check_room(installer.download(list(pins.values())))
+    return pins
 
 
 def _check_room(needed: int) -> None:
@@ -94,7 +126,7 @@ class _Pip:
         self._folder, self._flags, self._on_activity = folder, flags, on_activity
 
     def _command(self, verb: str) -> list[str]:
-        return [sys.executable, "-m", "pip", verb, "--no-input", "--disable-pip-version-check"]
+        return [sys.executable, "-m", "pip", verb, "--no-input", "--no-color", "--disable-pip-version-check"]
 
     def resolve(self, requirements: list[str]) -> dict[str, str]:
         """By name, an exact requirement for each package that has to be installed."""
@@ -183,11 +215,12 @@ def _failure(tool: str, output: str, changing: bool) -> SetupError:
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if re.match(r"(?i)error|×|╰─▶", line)] or lines or ["no output"]
     state = "The environment may be half changed; `%tpu_setup` will mend it." if changing else _UNTOUCHED
-    cause, fix = f"{tool} failed", ""
+    cause, fix, kind = f"{tool} failed", "", EnvironmentUntouched
     if "No space left" in output:
         cause, fix = "The disk is full", "free some disk space, or point TMPDIR at a larger disk."
     elif _NO_NETWORK.search(output):
-        cause = "The package index cannot be reached"
+        cause, kind = "Setup has to download packages, and the package index cannot be reached", NoNetwork
+        fix = _GO_ONLINE[detect_platform(os.environ)]
     message = f"{cause}. {state}\n  {errors[0][:300]}"
     diagnosis = finding("install-failed", message, fix=fix, details="\n".join(line[:300] for line in lines[-15:]))
-    return SetupError(diagnosis) if changing else EnvironmentUntouched(diagnosis)
+    return SetupError(diagnosis) if changing else kind(diagnosis)

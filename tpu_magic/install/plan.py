@@ -32,6 +32,8 @@ class Plan:
     # What the changes are for.
     problems: list[Diagnosis] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # By package: a version that does as well, if that of `install` cannot be had.
+    alternatives: dict[str, str] = field(default_factory=dict)
 
     @property
     def changes_packages(self) -> bool:

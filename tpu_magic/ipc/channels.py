@@ -10,6 +10,7 @@ import base64
 import contextlib
 import ctypes
 import fcntl
+import json
 import mmap
 import os
 import pickle
@@ -51,6 +52,7 @@ class Channels:
     cells: int
     bell: int
     answers: int
+    replies: int
     board: int
     events: int
     # By slot of the board.
@@ -62,15 +64,17 @@ class Channels:
         os.ftruncate(board, (cores + 1) * SLOT_WORDS * 8)
         streams = [Streams(*(memory_file(name, append=True) for name in Streams._fields)) for _ in range(cores + 1)]
         bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        return cls(cells, bell, memory_file("answers"), board, memory_file("events", append=True), streams)
+        replies, events = memory_file("replies", append=True), memory_file("events", append=True)
+        return cls(cells, bell, memory_file("answers"), replies, board, events, streams)
 
     @classmethod
     def from_descriptors(cls, fds: list[int]) -> Channels:
-        streams = [Streams(*fds[start : start + 3]) for start in range(5, len(fds), 3)]
-        return cls(fds[0], fds[1], fds[2], fds[3], fds[4], streams)
+        streams = [Streams(*fds[start : start + 3]) for start in range(6, len(fds), 3)]
+        return cls(fds[0], fds[1], fds[2], fds[3], fds[4], fds[5], streams)
 
     def descriptors(self) -> list[int]:
-        return [self.cells, self.bell, self.answers, self.board, self.events, *(fd for s in self.streams for fd in s)]
+        shared = (self.cells, self.bell, self.answers, self.replies, self.board, self.events)
+        return [*shared, *(fd for streams in self.streams for fd in streams)]
 
     def close(self) -> None:
         for fd in self.descriptors():
@@ -91,6 +95,14 @@ class Channels:
 
     def read_answer(self, slot: int) -> str:
         return os.pread(self.answers, _ANSWER_BYTES, slot * _ANSWER_BYTES).partition(b"\0")[0].decode(errors="replace")
+
+    def write_reply(self, request: str, answer: dict[str, str]) -> None:
+        os.write(self.replies, f"{request}{json.dumps(answer)}\n".encode())
+
+    def read_reply(self, request: str) -> dict[str, str] | None:
+        """Any thread or fork can, since replies are only added."""
+        *lines, _ = os.pread(self.replies, os.fstat(self.replies).st_size, 0).decode().split("\n")
+        return next((json.loads(line.removeprefix(request)) for line in lines if line.startswith(request)), None)
 
 
 class Tail:

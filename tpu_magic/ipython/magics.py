@@ -13,6 +13,7 @@ from tpu_magic.errors import BadUsage, DiagnosedError, HelpWanted, interrupt_tol
 from tpu_magic.ipython.scope import callers_scope
 from tpu_magic.options import RunOptions, SetupOptions, options_from
 from tpu_magic.parsing import Parser
+from tpu_magic.run.vaults import watch_vaults
 
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
 _TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
@@ -45,6 +46,10 @@ class TpuMagics(Magics):
 
     # Made at the first use, since it imports the rest of the package.
     loaded: Any = None
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.watching_vaults = watch_vaults()
 
     def load(self) -> Any:
         from tpu_magic.ipython.commands import Commands
@@ -137,5 +142,6 @@ def unregister(shell: Any) -> None:
                 manager.magics[kind].pop(name, None)
         if registered in shell.configurables:
             shell.configurables.remove(registered)
+        registered.watching_vaults.close()
         if registered.loaded:
             registered.loaded.shut_down()

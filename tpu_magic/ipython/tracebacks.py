@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 
 
 def _show_syntax_error(
@@ -16,4 +16,4 @@ def _show_syntax_error(
 
 
 def show_syntax_errors_briefly() -> Callable[[], None]:
-    return wrap("IPython.core.interactiveshell:InteractiveShell.showsyntaxerror", _show_syntax_error)
+    return wrap("IPython.core.interactiveshell:InteractiveShell.showsyntaxerror", _show_syntax_error, OPTIONAL)

@@ -21,11 +21,13 @@ _V2_SUBSYSTEM = "0x004e"
 
 @dataclass(frozen=True)
 class Chips:
-    """The TPU of this machine. `nodes` are its device files."""
+    """The chips that this machine or container may use. `nodes` are their device files."""
 
     generation: str
     count: int
     nodes: tuple[Path, ...]
+    # Whether the bus has more, of which a container was given these.
+    is_part_of_a_host: bool = False
 
     @property
     def cores_each(self) -> int:
@@ -48,7 +50,9 @@ def find_chips(root: Path = Path("/")) -> Chips | None:
         # The number of a vfio node is that of the chip's IOMMU group, which need not start at 0.
         links = [device / "iommu_group" for device in devices]
         nodes = [root / "dev/vfio" / link.readlink().name for link in links if link.is_symlink()]
-    return Chips(generation, len(devices), tuple(nodes or sorted((root / "dev/vfio").glob("[0-9]*"))))
+    present = [node for node in nodes or sorted((root / "dev/vfio").glob("[0-9]*")) if node.exists()]
+    count = min(len(present), len(devices)) or len(devices)
+    return Chips(generation, count, tuple(present), count < len(devices))
 
 
 def _read(path: Path) -> str:

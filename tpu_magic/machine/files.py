@@ -31,6 +31,14 @@ def replacing(path: Path, permissions: int = 0o600, draft_name: str = "") -> Ite
             draft.unlink()
 
 
+def remove_least_used(cache: Path, limit: float) -> None:
+    """Cuts the files in a cache's folders down to `limit` bytes."""
+    entries = [(path.stat(), path) for path in cache.glob("*/*")]
+    for stat, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
+        if (limit := limit - stat.st_size) < 0:
+            path.unlink()
+
+
 def text_of(path: Path | str) -> str:
     """For /proc and /sys, whose files come and go: empty if it cannot be read."""
     try:

@@ -1,6 +1,7 @@
 """Who has the chips open?"""
 
 import contextlib
+import errno
 import os
 import shlex
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ import psutil
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.machine.chips import Chips
 from tpu_magic.machine.processes import is_alive, owner_of
+
+_UNSEEN_HOLDER = (
+    "wait a moment and run it again. If it stays busy, end the program of another user or container that has the TPU."
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,29 @@ def find_holders(chips: Chips) -> list[Holder]:
 
 
 def check_access(chips: Chips) -> Diagnosis | None:
-    if not chips.nodes or not all(node.exists() for node in chips.nodes):
+    if not chips.nodes:
         message = f"A TPU {chips.generation} is on the PCI bus, but its device files are missing from /dev."
         return finding("device-permission", message)
     if closed := [node for node in chips.nodes if not os.access(node, os.R_OK | os.W_OK)]:
         return finding("device-permission", f"User {os.geteuid()} may not open {closed[0]}.")
     return None
+
+
+def find_busy_node(chips: Chips) -> Diagnosis | None:
+    """A killed process has no descriptors, yet its chips stay busy for seconds, and libtpu does not try again."""
+    for node in chips.nodes:
+        try:
+            if node.parent.name == "vfio":  # opening such a group does nothing to its chip
+                os.close(os.open(node, os.O_RDWR))
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                message = f"{node} is busy, although no process that we can see has it open."
+                return finding("device-busy", message, fix=_UNSEEN_HOLDER)
+    return None
+
+
+def may_be_a_teardown(obstacle: Diagnosis) -> bool:
+    return obstacle.fix == _UNSEEN_HOLDER
 
 
 def explain_holders(holders: list[Holder], taken_by: str = "") -> Diagnosis | None:

@@ -24,10 +24,14 @@ def choose_device(device: str, chips: Chips | None, environment: Mapping[str, st
     if device != "cpu" and chips:
         if pod := check_single_host(chips, environment):
             raise SetupError(pod)
-        return Layout("tpu", chips.count, chips.cores_each, chips.generation)
+        return layout_of(chips)
     if device == "tpu" or (device == "auto" and detect_platform(environment) != "other"):
         raise SetupError(no_tpu(environment))
     return Layout("cpu", _DEFAULT_VIRTUAL_CORES)
+
+
+def layout_of(chips: Chips) -> Layout:
+    return Layout("tpu", chips.count, chips.cores_each, chips.generation, is_part_of_a_host=chips.is_part_of_a_host)
 
 
 def no_tpu(environment: Mapping[str, str]) -> Diagnosis:

@@ -1,7 +1,8 @@
 """How much RAM this container really has, under cgroup v1 or v2."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tpu_magic.machine.files import text_of
 from tpu_magic.protocol.snapshot import Memory
@@ -57,16 +58,27 @@ class MemoryGauge:
 
 
 def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
-    """Our group and its ancestors, any of which may set the limit. A container sees only the top one."""
+    """Our group and those of its ancestors that are mounted. Any of them may set the limit."""
     groups = []
     for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        base, files = (root / "sys/fs/cgroup/memory", _V1) if controllers else (root / "sys/fs/cgroup", _V2)
-        own = Path(name.lstrip("/"))
-        groups += [(base / part, files) for part in (own, *own.parents) if (base / part / files.limit).exists()]
-    return groups
+        files, own = _V1 if controllers else _V2, PurePosixPath(name)
+        for top, folder in _mounts(root, files):
+            # A group outside our namespace, as Colab's is, has a name with `..`, and is not below the namespace's top.
+            if own.is_relative_to(top) and ".." not in (below := own.relative_to(top)).parts:
+                groups += [(folder / part, files) for part in (below, *below.parents)]
+    return [(folder, files) for folder, files in groups if (folder / files.limit).exists()]
+
+
+def _mounts(root: Path, version: _Files) -> Iterator[tuple[str, Path]]:
+    """The name of each mounted group of that version, and its folder."""
+    for line in text_of(root / "proc/self/mountinfo").splitlines():
+        place, _, source = (part.split() for part in line.partition(" - "))
+        is_v1 = source[0] == "cgroup" and "memory" in source[-1].split(",")
+        if is_v1 if version is _V1 else source[0] == "cgroup2":
+            yield place[3], root / place[4].lstrip("/")
 
 
 def _number(path: Path) -> int:

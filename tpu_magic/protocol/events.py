@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.protocol.frames import Frame, Stack
@@ -13,6 +13,8 @@ class Event:
     """It travels with the slot that it is about. What is about the whole job has the body's."""
 
 
+# Colab's Secrets, Kaggle's, and Colab's when huggingface_hub looks there by itself.
+Vault = Literal["colab", "kaggle", "hub"]
 BODY = -1
 # It begins a line for a debugger that all cores get at once.
 ON_ALL_CORES = "all "
@@ -45,6 +47,15 @@ class SecretsSeen(Event):
     """Values that must not be recorded."""
 
     values: frozenset[str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SecretWanted(Event):
+    """A core waits for the kernel to fetch one of the platform's secrets, and to reply to `request`."""
+
+    request: str
+    vault: Vault
+    name: str
 
 
 @dataclass(frozen=True)
@@ -266,4 +277,4 @@ class HostLost(Event):
 
 Death = Exited | LauncherLost | HostLost
 # These wake the kernel, which otherwise looks a few times a second.
-URGENT = (Raised, Exited, CellEnded, Prompted, DebuggerLeft)
+URGENT = (Raised, Exited, CellEnded, Prompted, DebuggerLeft, SecretWanted)

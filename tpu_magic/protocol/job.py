@@ -25,6 +25,8 @@ class Layout:
     threads: int = 1
     chip: str = ""
     hosts: int = 1
+    # Whether the host has more chips, which this container was not given.
+    is_part_of_a_host: bool = field(default=False, compare=False)
 
     @property
     def cores(self) -> int:
@@ -103,6 +105,8 @@ class CheckpointRules:
     resume_from: str = ""
     # The files that were there before this run, which it never deletes.
     of_others: frozenset[str] = frozenset()
+    # Whether a flag relies on them, such as --name or --retries.
+    are_asked_for: bool = False
 
 
 @dataclass(frozen=True)
@@ -206,6 +210,9 @@ class Cell:
     can_ask: bool = False
     # The strings and paths among its inputs. A pod's hosts get the files that they name.
     words: tuple[str, ...] = ()
+    is_on_colab: bool = False
+    # The platform's secrets that the notebook has fetched. A result that holds one is not written to disk.
+    secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def device_seed(self) -> int | None:

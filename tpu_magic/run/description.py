@@ -13,6 +13,7 @@ from tpu_magic.install.inspection import PACKAGES, installed_state, versions
 from tpu_magic.machine.platform import detect_platform
 from tpu_magic.masking import names_a_secret, parts_of, secret_values
 from tpu_magic.protocol.job import Layout
+from tpu_magic.run import vaults
 from tpu_magic.run.request import Notebook, Request
 from tpu_magic.transfer.inputs import Shipment
 from tpu_magic.version import __version__
@@ -56,7 +57,7 @@ def describe_request(request: Request, layout: Layout, mode: str, notebook: str,
         **{name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
     }
     return {
-        "secrets": [*secret_values(os.environ), *secret_values(request.variables), *request.secrets],
+        "secrets": [*vaults.fetched, *secret_values(os.environ), *secret_values(request.variables), *request.secrets],
         "notebook": notebook,
         "label": request.label,
         "magic": request.magic,

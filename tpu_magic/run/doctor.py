@@ -10,6 +10,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import SetupError
 from tpu_magic.machine.layout import check_single_host, no_tpu
 from tpu_magic.machine.platform import detect_platform
+from tpu_magic.machine.resource_limits import ResourceLimits
 from tpu_magic.options import SetupOptions
 from tpu_magic.protocol.job import Layout
 from tpu_magic.run.session import Session
@@ -17,6 +18,11 @@ from tpu_magic.units import counted, size
 
 if TYPE_CHECKING:
     from tpu_magic.hosts.ray.host import RayHost
+
+_LOW_LIMITS = (
+    "If the runtime fails with `Couldn't mmap`, lift the limits above: `--ulimit memlock=-1:-1` for a container, or "
+    "`ulimit -l unlimited` and `ulimit -v unlimited` in a shell."
+)
 
 
 @dataclass
@@ -49,13 +55,17 @@ def examine(session: Session) -> Health:
         if chips
         else "none; runs can rehearse on virtual cores",
         "RAM": f"{size(memory.available)} free of {size(memory.limit)}",
+        "Limits": str(machine.resource_limits),
     }
     if machine.free_shared_memory is not None:
         health.facts["/dev/shm"] = f"{size(machine.free_shared_memory)} free"
+    health.facts.update(profile.health_facts())
     found: list[Diagnosis | None] = []
     health.facts.update(_kept_cores(session))
     if chips:
         found += [] if session.keeping.cores else session.host.find_obstacles(chips, session.chips_taken_by)
+        if machine.resource_limits != ResourceLimits():
+            health.notes.append(_LOW_LIMITS)
         found.append(check_single_host(chips, os.environ))
         health.notes += profile.environment_notes(os.environ, Layout("tpu", chips.count))
     elif detect_platform(os.environ) != "other":
@@ -91,6 +101,7 @@ def _examine_pod(session: Session, pod: RayHost) -> Health:
                 machine.address,
                 chips_of(machine),
                 f"{size(memory.available)} of {size(memory.limit)} of RAM free",
+                str(machine.inspection.resource_limits),
             ]
             parts += [f"Python {machine.python}", f"Ray {machine.ray}", *map(" ".join, packages.items())]
             health.facts[f"Host {host}"] = ", ".join(parts)

@@ -8,9 +8,8 @@ from tpu_magic.errors import BadUsage
 from tpu_magic.hosts.ray.host import RayHost
 from tpu_magic.hosts.ray.slices import Wish
 from tpu_magic.machine.interrupts import interrupts_deferred
-from tpu_magic.machine.layout import choose_device, layout_for
+from tpu_magic.machine.layout import choose_device, layout_for, layout_of
 from tpu_magic.options import SetupOptions
-from tpu_magic.protocol.job import Layout
 from tpu_magic.run.pod_build import bring_to_one_build, check_alike, plan_alike, tell_by_host
 from tpu_magic.run.session import Session
 from tpu_magic.units import counted
@@ -59,7 +58,7 @@ def _take(session: Session, pod: RayHost, options: SetupOptions, checklist: Chec
     profile = session.profile_for(options, machines[0].inspection.installed)
     for machine in machines:
         profile.check(options, machine.inspection.installed, chips)
-    each = Layout("tpu", chips.count, chips.cores_each, chips.generation) if chips else choose_device("cpu", None, {})
+    each = layout_of(chips) if chips else choose_device("cpu", None, {})
     all_cores = replace(each, hosts=len(machines))
     layout = layout_for(all_cores, options.cores)
     addresses = listed([machine.address for machine in machines], 8)

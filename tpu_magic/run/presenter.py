@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -76,6 +76,9 @@ class Presenter:
             self._run.warnings.append(warning)
             self.mark(f"Warning: {warning.code}")
 
+    def hide(self, secrets: Iterable[str]) -> None:
+        self._record("secrets", Recorder.hide, list(secrets))
+
     def show(self, decision: Decision) -> None:
         for slot, event in decision.events:
             match event:
@@ -88,7 +91,7 @@ class Presenter:
                 case e.Displayed():
                     self.fuses.call("displaying", self._display, slot, event.bundle)
                 case e.SecretsSeen():
-                    self._record("secrets", Recorder.hide, event.values)
+                    self.hide(event.values)
                 case e.Checkpointed():
                     self.mark(f"Checkpoint at position {event.position}")
         if decision.points:

@@ -15,9 +15,11 @@ from tpu_magic.backends.profile import Profile
 from tpu_magic.errors import BadUsage
 from tpu_magic.install.preload import worth_preloading
 from tpu_magic.machine.memory import MemoryGauge
+from tpu_magic.machine.platform import detect_platform
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
+from tpu_magic.run import vaults
 from tpu_magic.source.names import Reads, analyse
 from tpu_magic.source.usage import Usage
 from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
@@ -162,6 +164,8 @@ def make_cell(request: Request, packing: Packing, results: str) -> Cell:
         notebook_seed=seed,
         seeds_each_core=options.seed_per_core,
         words=tuple(str(value) for value in packing.shipment.values.values() if _may_name_a_file(value)),
+        is_on_colab=detect_platform(os.environ) == "Colab",
+        secrets=tuple(vaults.fetched),
     )
 
 

@@ -24,6 +24,7 @@ from tpu_magic.protocol.outcome import CoreSummary, Ending, Run
 from tpu_magic.protocol.snapshot import Snapshot
 from tpu_magic.record.results import Results
 from tpu_magic.record.store import RESULTS
+from tpu_magic.run import vaults
 from tpu_magic.run.checkpoint_folder import holding, passed_over, resume_hint, resume_source, set_aside
 from tpu_magic.run.compile_cache import compile_cache
 from tpu_magic.run.debugging import Console
@@ -77,6 +78,7 @@ class Runner:
         self._snapshot: Snapshot | None = None
         self._memory: BinaryIO | None = None
         self._facts: list[str] = []
+        self._secrets = vaults.Answers()
         self._notices = doubtful_outputs(request)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.run = Run(name, home() / "runs" / name, "running", name=self._options.name)
@@ -238,7 +240,10 @@ class Runner:
                 self._notices.append(f"The earlier checkpoints are set aside in {aside}.")
             self._notices += filter(None, [passed_over(options, folder, known.get(options.name))])
             known[options.name] = folder
-        checkpoints = CheckpointRules(str(folder), self._resume_from, frozenset(map(str, all_checkpoints(folder))))
+        is_retried = options.retries or options.on_hang == "retry"
+        are_asked_for = bool(options.name or self._resume_from or is_retried or self._deadline)
+        of_others = frozenset(map(str, all_checkpoints(folder)))
+        checkpoints = CheckpointRules(str(folder), self._resume_from, of_others, are_asked_for)
         cell = make_cell(self._request, packing, str(self.run.directory / RESULTS))
         job = replace(job, limits=limits, clock=self._session.clock, compile_cache=compile_cache(limits.compile_cache))
         job = replace(job, lane=(self._lane.index, self._lane.count) if self._lane else None)
@@ -291,6 +296,9 @@ class Runner:
         for slot, event in decision.events:
             with self._presenter.fuses.surviving("taking the results"):
                 self._harvest.absorb(event)
+            if isinstance(event, e.SecretWanted) and self._launch.state != "stopped":
+                with self._presenter.fuses.surviving("passing on a secret"):
+                    self._pass_on(event)
             if isinstance(event, e.Raised) and not self._raised:
                 self._raised, self._failed_slot = event, slot
         self._presenter.fuses.call("passing values on", self._relay.absorb, decision)
@@ -299,6 +307,11 @@ class Runner:
         self._presenter.fuses.call("debugging", self._console.follow, decision)
         if "debugging" in self._presenter.fuses.blown:
             self._console.release_all()
+
+    def _pass_on(self, wanted: e.SecretWanted) -> None:
+        answer = self._secrets.to(wanted)
+        self._presenter.hide(vaults.fetched)  # before a core can print it
+        self._host.reply(wanted.request, answer)
 
     def _tell_relays_news(self) -> None:
         while self._relay.notices:

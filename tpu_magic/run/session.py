@@ -23,6 +23,7 @@ from tpu_magic.hosts.local.host import LocalHost
 from tpu_magic.install.inspection import Installed
 from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips
+from tpu_magic.machine.holders import may_be_a_teardown
 from tpu_magic.machine.layout import layout_for
 from tpu_magic.options import ALL_CORES, SetupOptions, Shape
 from tpu_magic.protocol.job import Job, Layout
@@ -156,11 +157,13 @@ class Session:
         """Raises SetupError unless they are free, or soon will be."""
         if self.pod and not self.pod.is_whole():
             self._replace_the_hosts(self.pod, self.limits.new_slice if were_ours else 0, interrupted)
-        deadline = time.monotonic() + (self.limits.release if were_ours else self.limits.handover)
+        began = time.monotonic()
         while self.chips and self.host.find_obstacles(self.chips, self.chips_taken_by) and not interrupted():
             self.host.end_strays(self.limits)
             for obstacle in self.host.find_obstacles(self.chips, self.chips_taken_by):
-                if obstacle.code != "device-busy" or time.monotonic() > deadline:
+                usual = self.limits.teardown if may_be_a_teardown(obstacle) else self.limits.handover
+                patience = self.limits.release if were_ours else usual
+                if obstacle.code != "device-busy" or time.monotonic() - began > patience:
                     raise SetupError(obstacle)
             time.sleep(0.1)
 

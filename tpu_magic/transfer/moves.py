@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 
 # By the id of a parameter that a move has replaced: a reference that drops the entry with it, and the new one.
 _successors: dict[int, tuple[Any, Any]] = {}
@@ -19,7 +19,7 @@ def successor_of(value: Any) -> Any:
 
 def follow_moves() -> None:
     for name in ("to", "to_empty", "cpu"):
-        wrap(f"torch:nn.Module.{name}", _keeping_ties)
+        wrap(f"torch:nn.Module.{name}", _keeping_ties, Feature.TRAINING)
 
 
 def _keeping_ties(move: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

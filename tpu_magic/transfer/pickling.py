@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from tpu_magic.patching import substitute
+from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
 
@@ -36,6 +36,7 @@ def submodules_named(modules: Iterable[Any], words: Iterable[str]) -> list[str]:
 substitute(
     "cloudpickle.cloudpickle:_find_imported_submodules",
     lambda _: lambda code, values: [sys.modules[name] for name in submodules_named(values, code.co_names)],
+    OPTIONAL,
 )
 
 

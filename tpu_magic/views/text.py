@@ -131,7 +131,7 @@ def time_fact(snapshot: Snapshot, whole: float, earlier: float, cached: bool) ->
     rare = {"hung": spent.hung, "in earlier attempts": earlier, "ending": rest}
     parts.update({name: seconds for name, seconds in rare.items() if seconds >= 0.05})
     split = ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items())
-    hits = f", {counted(snapshot.cache_hits, 'cache hit')}" if cached else ""
+    hits = f", {counted(snapshot.cache_hits, 'cache hit')}" if cached or snapshot.cache_hits else ""
     return f"Time: {split} ({counted(snapshot.compiles, 'compile')}{hits})."
 
 

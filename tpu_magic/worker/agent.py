@@ -60,7 +60,10 @@ def _beat() -> None:
 
 def _publish_scalars() -> None:
     for seat in seats():
-        seat.scalars.publish()
+        if seat.runtime.reads_in_the_background():
+            seat.scalars.publish()
+        else:
+            seat.scalars.publish_numbers()
 
 
 def publish_compiles(seat: Seat) -> int:

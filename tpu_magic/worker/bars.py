@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.snapshot import Progress
@@ -21,10 +21,14 @@ def install_bars() -> None:
         from tqdm import std
     except ImportError:
         return
-    wrap("tqdm.std:tqdm.display", _display)
-    wrap("tqdm.std:tqdm.close", _close)
+    wrap("tqdm.std:tqdm.display", _display, Feature.WATCHING)
+    wrap("tqdm.std:tqdm.close", _close, Feature.WATCHING)
     for name in ("moveto", "clear"):
-        wrap(f"tqdm.std:tqdm.{name}", lambda call, bar, *a, **k: None if _on_screen(bar) else call(bar, *a, **k))
+        wrap(
+            f"tqdm.std:tqdm.{name}",
+            lambda call, bar, *a, **k: None if _on_screen(bar) else call(bar, *a, **k),
+            Feature.WATCHING,
+        )
     _replace_notebook_bars(std)
 
 

@@ -12,6 +12,7 @@ from tpu_magic.transfer.ambient import seed_generators
 from tpu_magic.worker.agent import publish_compiles
 from tpu_magic.worker.background import Background
 from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.missing_patches import check_imported_libraries
 from tpu_magic.worker.orders import Orders
 from tpu_magic.worker.output import redirect
 from tpu_magic.worker.program import install_main
@@ -44,6 +45,7 @@ def _seed(seat: Seat) -> None:
 
 
 def run_user_code(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> None:
+    check_imported_libraries(seat)
     _seed(seat)
     # Starting together keeps one core from drawing random numbers while its sibling thread still seeds.
     if seat.exchange:

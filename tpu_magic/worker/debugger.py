@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
-from tpu_magic.patching import substitute
+from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import quoted
@@ -168,4 +168,4 @@ def _set_trace(frame: FrameType | None = None, *_: Any, header: str | None = Non
 def catch_breakpoints() -> None:
     """`breakpoint()` calls the first of these, unless PYTHONBREAKPOINT names another."""
     for module in ("pdb", "ipdb", "IPython.core.debugger"):
-        substitute(f"{module}:set_trace", lambda _: _set_trace)
+        substitute(f"{module}:set_trace", lambda _: _set_trace, OPTIONAL)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 
-from tpu_magic.patching import CALLER, wrap
+from tpu_magic.patching import CALLER, OPTIONAL, wrap
 from tpu_magic.protocol.frames import is_library
 
 
@@ -52,4 +52,4 @@ def use_temp_folder(folder: str) -> Callable[[], None]:
         makes_a_name = sys._getframe(CALLER).f_globals.get("__name__") in ("tempfile", "multiprocessing.util")
         return folder if makes_a_name and usual() == os.path.dirname(folder) else usual()
 
-    return wrap("tempfile:gettempdir", choose)
+    return wrap("tempfile:gettempdir", choose, OPTIONAL)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, backend_mismatch
 from tpu_magic.errors import DiagnosedError
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import is_library, is_ours, user_line
@@ -130,6 +130,6 @@ def note_sudden_ends() -> None:
                 current().emit(e.LastWords(current().caller()))
         return call(*args, **kwargs)
 
-    wrap("os:_exit", functools.partial(noting, lambda *_: True))
-    wrap("os:kill", functools.partial(noting, lambda pid, number: pid == os.getpid() and number in final))
-    wrap("signal:raise_signal", functools.partial(noting, final.__contains__))
+    wrap("os:_exit", functools.partial(noting, lambda *_: True), OPTIONAL)
+    wrap("os:kill", functools.partial(noting, lambda pid, number: pid == os.getpid() and number in final), OPTIONAL)
+    wrap("signal:raise_signal", functools.partial(noting, final.__contains__), OPTIONAL)

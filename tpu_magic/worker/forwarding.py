@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from tpu_magic.patching import substitute, wrap
+from tpu_magic.patching import OPTIONAL, Feature, substitute, wrap
 from tpu_magic.protocol import events as e
 from tpu_magic.transfer.messages import Message
 from tpu_magic.transfer.remote import WANDB, StandIn, impose, trial_key, without_storing
@@ -18,15 +18,15 @@ _own_trials: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def install_forwarding() -> None:
     StandIn.send = _send
-    wrap("optuna.trial._trial:Trial.__init__", _note_own)
-    wrap("optuna.trial._trial:Trial._suggest", _suggest)
+    wrap("optuna.trial._trial:Trial.__init__", _note_own, Feature.TRAINING)
+    wrap("optuna.trial._trial:Trial._suggest", _suggest, Feature.TRAINING)
     for name in ("report", "set_user_attr"):
-        wrap(f"optuna.trial._trial:Trial.{name}", _tell_the_notebook)
+        wrap(f"optuna.trial._trial:Trial.{name}", _tell_the_notebook, Feature.TRAINING)
 
 
 def forward_wandb() -> None:
     """For a notebook that has called `wandb.init`. Another in the cell puts wandb's own `log` back."""
-    substitute("wandb:log", lambda _: functools.partial(_send, WANDB, "log"))
+    substitute("wandb:log", lambda _: functools.partial(_send, WANDB, "log"), OPTIONAL)
 
 
 def _send(key: Hashable, method: str, /, *args: Any, **kwargs: Any) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tpu_magic.patching import CALLER, wrap
+from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Cell
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.loops import look_ahead
+from tpu_magic.worker.missing_patches import check_calling_libraries
 from tpu_magic.worker.orders import Orders
 from tpu_magic.worker.seat import Seat, current, seats
 
@@ -29,9 +30,9 @@ _ddp_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 def install_step_hooks(after_step: Callable[[Seat, Any], None]) -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_begin_step))
     register_optimizer_step_post_hook(torch.compiler.disable(lambda optimizer, *_: _count_step(optimizer, after_step)))
-    wrap("torch:Tensor.backward", _backward)
-    wrap("torch.nn.parallel.distributed:DistributedDataParallel.__init__", _note_ddp)
-    wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _next_from_host)
+    wrap("torch:Tensor.backward", _backward, Feature.WATCHING)
+    wrap("torch.nn.parallel.distributed:DistributedDataParallel.__init__", _note_ddp, OPTIONAL)
+    wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _next_from_host, Feature.WATCHING)
 
 
 def _note_ddp(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,6 +55,7 @@ def _begin_step(optimizer: Any, *_: Any) -> None:
     if seat.slot[b.GIVE]:
         seat.state(Orders).at_safe_point()
     if _met.get(optimizer) is not seat.cell:
+        check_calling_libraries(seat, optimizer)
         _met[optimizer] = seat.cell
         _move_state_to_the_device(seat, optimizer)
         seat.state(Orders).optimizer = weakref.ref(optimizer)

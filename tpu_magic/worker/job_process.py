@@ -12,7 +12,7 @@ from tpu_magic.ipc.channels import Board, Channels, memory_file
 from tpu_magic.limits import Limits
 from tpu_magic.machine.processes import adopt_orphans, descendants, kill_family, kill_until_gone, wake_when_orphaned
 from tpu_magic.machine.temp_folders import remove_temp_folder
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Job
 from tpu_magic.transfer.moves import follow_moves
@@ -27,12 +27,14 @@ from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
 from tpu_magic.worker.forwarding import install_forwarding
 from tpu_magic.worker.leftovers import wait_for_programs
+from tpu_magic.worker.missing_patches import check_imported_libraries
 from tpu_magic.worker.orders import raise_interrupts, sleep_in_slices
 from tpu_magic.worker.output import replace_ipythons_display
 from tpu_magic.worker.runtime import Runtime
 from tpu_magic.worker.seat import Seat, Shared, current, seats
 from tpu_magic.worker.secrets import watch_the_environment
 from tpu_magic.worker.surroundings import become_the_notebook
+from tpu_magic.worker.vaults import forward_vaults
 
 _forking = threading.RLock()
 
@@ -48,11 +50,12 @@ def prepare(runtime: Runtime) -> None:
     sleep_in_slices()
     follow_moves()
     install_forwarding()
-    wrap("os:fork", _fork_in_turn)
+    forward_vaults()
+    wrap("os:fork", _fork_in_turn, Feature.TWO_CORES_A_PROCESS)
     for name in ("recv", "recv_into", "send", "sendall"):
-        wrap(f"socket:socket.{name}", _count_transfer)
+        wrap(f"socket:socket.{name}", _count_transfer, Feature.WATCHING)
     for name in ("read", "send"):
-        wrap(f"ssl:SSLSocket.{name}", _count_transfer)
+        wrap(f"ssl:SSLSocket.{name}", _count_transfer, Feature.WATCHING)
 
 
 def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_folders: tuple[str, str]) -> None:
@@ -70,6 +73,7 @@ def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_
     with exiting_like_python(), reporting_failure(body):
         become_the_notebook(job, body.cell.program)
         use_temp_folder(temp_folders[0])
+        check_imported_libraries(body)
         runtime.configure(job)
         if job.mode == "cores":
             runtime.spawn_cores(body, run_cells)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tpu_magic.patching import substitute
+from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.transfer.models import parameters_of
@@ -173,4 +173,4 @@ def sleep_in_slices() -> None:
         # A partial, since a function would become a method where a class has it as an attribute.
         return functools.update_wrapper(functools.partial(sliced), sleep)
 
-    substitute("time:sleep", make)
+    substitute("time:sleep", make, OPTIONAL)

@@ -12,7 +12,7 @@ from collections import deque
 from typing import Any
 
 from tpu_magic.ipc.channels import DUMP_SIGNAL, Streams
-from tpu_magic.patching import substitute
+from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.worker.seat import Seat, current, seats
@@ -75,7 +75,7 @@ def install_streams() -> None:
 def replace_ipythons_display() -> None:
     """Without a shell it would print `<HTML object>`. It moved to the first module in IPython 8."""
     for name in ("IPython.core.display_functions", "IPython.core.display"):
-        substitute(f"{name}:display", lambda _: display)
+        substitute(f"{name}:display", lambda _: display, OPTIONAL)
 
 
 def redirect(streams: Streams) -> None:

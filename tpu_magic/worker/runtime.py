@@ -76,6 +76,9 @@ class Runtime(Protocol):
     def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
         """Numbers as they are, and tensors in one transfer; None for one that is pending."""
 
+    def reads_in_the_background(self) -> bool:
+        """Whether another thread may fetch values at any moment, without changing which programs are compiled."""
+
     def freeze(self, tensor: Any) -> Any:
         """A computed tensor's present value, safe from changes in place until the next sync; or else the tensor."""
 

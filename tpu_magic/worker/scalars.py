@@ -132,7 +132,7 @@ class Scalars:
                 self._logged.update({name: number for name, _, number, logged in rows if logged})
 
     def publish_numbers(self) -> None:
-        """After an exception: those that need no device, which may never answer."""
+        """Those that need no device. After an exception, for one, it may never answer."""
         if self._fetching.acquire(timeout=0.05):
             try:
                 taken = [self._computed.popleft() for _ in range(len(self._computed))]

@@ -22,7 +22,7 @@ from tpu_magic.ipc.channels import Board, Channels
 from tpu_magic.ipc.exchange import Exchange
 from tpu_magic.ipc.link import Link
 from tpu_magic.ipc.post import PodExchange, ask
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame, Sources, user_frame
@@ -277,7 +277,7 @@ def take_seats(taken: list[Seat]) -> None:
     _in_process[:] = taken
     if len(taken) > 1:
         setattr(threading.current_thread(), _SEAT, taken[0])
-        wrap("threading:Thread.start", _start_with_seat)
+        wrap("threading:Thread.start", _start_with_seat, Feature.TWO_CORES_A_PROCESS)
 
 
 def _start_with_seat(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:

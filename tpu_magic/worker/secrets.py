@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpu_magic.masking import Masker, secret_values
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import events as e
+from tpu_magic.worker import vaults
 from tpu_magic.worker.seat import Seat, current, seats
 
 
@@ -17,7 +18,7 @@ def tell_secrets(seat: Seat, *scopes: Mapping[Any, Any]) -> None:
 
 def known_secrets(seat: Seat) -> Masker:
     variables = dict(vars(seat.module))
-    masker = Masker([*secret_values(os.environ), *secret_values(variables)])
+    masker = Masker([*seat.cell.secrets, *vaults.fetched, *secret_values(os.environ), *secret_values(variables)])
     texts = (value for value in variables.values() if type(value) is str and len(value) < 1000)
     masker("\n".join([seat.cell.program.source, *texts]))  # it learns those that have a form
     return masker
@@ -29,4 +30,4 @@ def watch_the_environment() -> None:
         if seats() and environment is os.environ:
             current().fuses.call("looking for secrets", tell_secrets, current(), {name: value})
 
-    wrap("os:_Environ.__setitem__", assign)
+    wrap("os:_Environ.__setitem__", assign, Feature.TRAINING)

@@ -41,3 +41,10 @@ def test_without_the_guard_the_kernel_has_the_device(new_kernel, plugin, order):
     kernel.run(WITH_A_CHIP + order.format(arm=f"{GUARD}.arm()") + f"\nassert {GUARD}.disarm()")
     kernel.run("x = torch.ones(2).to('tpu').requires_grad_()\n(x * 3).sum().backward()")
     assert kernel.value("x.grad.tolist(), has_started()") == ([3, 3], True)
+
+
+def test_under_an_unknown_torch_nothing_is_written_into_its_memory(new_kernel, plugin):
+    kernel = new_kernel(TPU_LIBRARY_PATH=plugin)
+    kernel.run(f"{WITH_A_CHIP}\nimport torch\ntorch.__version__ = '2.16.0'\n{GUARD}.arm()")
+    refusal = kernel.attempt(ON_THE_CPU).traceback
+    assert "untested-version" in refusal and "%tpu_reset --kernel" in refusal and kernel.value("has_started()") is False

@@ -1,10 +1,11 @@
 """What is particular to TorchTPU, on the real package. The rest is in ../test_contract.py."""
 
+import os
 import re
 import sys
 
 import pytest
-from harness import HAS_TORCH_TPU, ROOT, Kernel
+from harness import HAS_TORCH_TPU, ROOT, SESSION, Kernel
 from shipped_notebooks import notebook_cells
 
 pytestmark = pytest.mark.skipif(not HAS_TORCH_TPU, reason="needs `make test-torch-tpu`")
@@ -242,6 +243,7 @@ for step in range(20):
     {wait}
     tpu.step(optimizer)
 """
+    on_the_device.run("%env TORCH_TPU_TIER2_COMPILATION_CACHE=disabled")
     steady = on_the_device.run(loop.format(rows=2, wait=""))
     assert int(re.search(r"\((\d+) compiles", steady.summary)[1]) > 7 and on_the_device.warnings() == {}
     on_the_device.run(loop.format(rows="step + 2", wait="net.weight.grad.cpu(), torch.accelerator.synchronize()"))
@@ -259,6 +261,81 @@ session.overrides = {"TORCH_TPU_TOPOLOGY": "2,1,1"}
 """)
     _, found = kernel.fail("%%tpu_train\npass")
     assert found.code == "topology-env" and "expected 1 or 4, but got 2" in found.message
+
+
+@pytest.mark.parametrize(("chip", "topology"), [("v5e", "1,1,1"), ("7x", "1,1,1,1")])
+def test_a_tpu_of_one_chip_starts_whatever_topology_is_preset(new_kernel, plugin, chip, topology):
+    """Everything takes a TPU's path, and the plug-in takes the chip's place."""
+    kernel = new_kernel(sys.executable, TPU_LIBRARY_PATH=plugin, TORCH_TPU_TOPOLOGY="2,4,1")
+    kernel.run("%tpu_setup --device cpu --cores 1\nimport tpu_magic, dataclasses, os")
+    kernel.run(f"{SESSION}.layout = dataclasses.replace({SESSION}.layout, device='tpu', chip={chip!r})")
+    kernel.run("""
+def on_the_chip(*_):
+    import torch
+    return (torch.ones(1, device="tpu") + 1).item(), os.environ["WORLD_SIZE"], os.environ["TORCH_TPU_TOPOLOGY"]
+""")
+    assert kernel.run("found = tpu_magic.call(on_the_chip)").stderr == ""
+    assert kernel.value("found") == (2, "1", topology)
+
+
+def test_mode_once_sets_no_ranks_variables_and_so_opens_all_chips(either):
+    either.run("%%tpu_train --mode once\nfound = [n for n in os.environ if 'WORLD_SIZE' in n or 'VISIBLE' in n]")
+    assert either.value("found") == [] and "opens all" in (ROOT / "docs/torch_tpu.md").read_text()
+
+
+def compiles_and_hits(cell):
+    return [int((re.search(rf"(\d+) {word}", cell.summary) or "00")[1]) for word in ("compile", "cache hit")]
+
+
+def test_a_later_run_on_one_chip_takes_its_programs_from_the_cache(on_the_device):
+    new_shape = tuple(byte + 2 for byte in os.urandom(3))  # the cache outlives the tests
+    cell = f"%%tpu_train --cores 1\ntorch.ones({new_shape}, device='tpu').sin().sum().item()"
+    first, second = (compiles_and_hits(on_the_device.run(cell)) for _ in range(2))
+    assert first[0] > 0 and second == [0, sum(first)]
+    assert re.search(r"Cache: +[1-9].* in /dev/shm/torch_tpu_cache", on_the_device.run("%tpu_doctor").stdout)
+    on_the_device.run("%env TPU_MAGIC_COMPILE_CACHE=1")
+    on_the_device.run(cell.replace("sin", "cos"))
+    assert list(on_the_device.directory.glob(".tpu_magic/compile-cache/*/*.bin"))
+
+
+def test_the_programs_are_not_listed_again_once_all_have_come_from_the_cache(on_the_device):
+    for _ in range(2):
+        on_the_device.run("""%%tpu_train --cores 1
+from torch_tpu._internal.device import _device_ops_backend as native
+from tpu_magic.backends.torch_tpu.compiles import CompileCounts
+from unittest import mock
+torch.ones(3, device="tpu").tan().sum().item()
+counts = CompileCounts(spy := mock.Mock(wraps=native))
+hits = [counts.read().hits for _ in range(20)][-1]
+listings = spy._get_cache_stats.call_count
+""")
+    assert on_the_device.value("hits > 0, listings") == (True, 2)
+
+
+def test_when_operations_are_fused_values_are_read_only_at_the_end_of_a_step(new_kernel):
+    kernel = new_kernel(TORCH_TPU_DEFER_AND_FUSE="1")
+    kernel.run("%tpu_setup --device cpu --cores 1")
+    kernel.run("""%%tpu_train
+import threading, torch
+from tpu_magic.protocol import board
+from tpu_magic.worker.seat import current
+readers, read, met = set(), torch.Tensor.cpu, []
+torch.Tensor.cpu = lambda tensor: readers.add(threading.current_thread().name) or read(tensor)
+net = tpu.replicate(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for step in range(5):
+    loss = net(torch.ones(2).to(tpu.device)).sum()
+    tpu.log(doubled=loss * 2)
+    beats = current().slot[board.HEARTBEAT]
+    while current().slot[board.HEARTBEAT] < beats + 4:  # the plotting thread has its turn meanwhile
+        threading.Event().wait(0.02)
+    loss.backward()
+    tpu.step(optimizer)
+    met.append(torch.tpu._get_cache_misses())
+""")
+    assert kernel.value("list(readers), len(set(met[1:]))") == (["MainThread"], 1)
+    loss, doubled = ([value for _, value in kernel.last(f"run.metrics[{name!r}]")] for name in ("loss", "doubled"))
+    assert len(loss) == 5 and doubled == [2 * value for value in loss]
 
 
 def test_a_sharded_model_is_averaged_once_and_never_passed_off_as_whole(either):
@@ -295,4 +372,4 @@ is_on_the_device = bert.device.type == tpu.device.type
 def test_the_selftest(on_the_device):
     cells = notebook_cells(ROOT / "notebooks/tpu_selftest.ipynb")
     verdicts = [on_the_device.run(cell, attended=False) for cell in cells][-1].stdout
-    assert "FAILED" not in verdicts and (verdicts.count("passed"), verdicts.count("needs a TPU")) == (6, 2), verdicts
+    assert "FAILED" not in verdicts and (verdicts.count("passed"), verdicts.count("needs a TPU")) == (7, 2), verdicts

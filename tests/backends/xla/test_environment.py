@@ -64,3 +64,9 @@ print(json.dumps(dict(os.environ)))"""
     assert (
         seen["TPU_PROCESS_ADDRESSES"] == f"localhost:{seen['TPU_PROCESS_PORT']}" != one_chip(2)["TPU_PROCESS_ADDRESSES"]
     )
+
+
+def test_a_container_with_some_of_the_chips_describes_only_those():
+    of_the_host = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1"}
+    environment = worker_environment(of_the_host, Layout("tpu", 4, 1, "v5e", is_part_of_a_host=True))
+    assert [environment[name] for name in (*of_the_host, "TPU_SKIP_MDS_QUERY")] == ["v5litepod-4", "2,2,1", "1"]

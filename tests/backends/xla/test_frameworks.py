@@ -200,3 +200,22 @@ for run in (block, lambda x: checkpoint(block, x, use_reentrant={reentrant})):
     block.zero_grad()
 """)
     assert kernel.value("torch.allclose(*gradients, atol=1e-6), 'opt-barrier' in graph") == (True, True)
+
+
+def test_tpu_step_beside_ddp_does_not_pin_the_layout_and_a_rehearsal_refuses_the_mix(kernel):
+    cell = """%%tpu_train
+import torch.distributed as dist, torch_xla.distributed.xla_backend
+dist.init_process_group("xla", init_method="xla://")
+net = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(tpu.device), gradient_as_bucket_view=True)
+head = tpu.replicate(nn.Linear(1, 1))
+optimizer = torch.optim.SGD([*net.parameters(), *head.parameters()], 0.1)
+head(net(torch.full((1, 1), tpu.rank + 1.0).to(tpu.device))).sum().backward()
+{step}
+both = tpu.gather([p.item() for p in (*net.parameters(), *head.parameters())])
+"""
+    kernel.run(cell.format(step="tpu.step(optimizer)"))
+    assert kernel.value("both[0] == both[1]")
+    _, found = kernel.fail(cell.format(step="xm.optimizer_step(optimizer)"))
+    assert (
+        "mix of layout" in found.message and "xm.optimizer_step(" in found.message and "pin_layout=False" in found.fix
+    )

@@ -202,3 +202,13 @@ def test_a_nightly_is_the_newest_night_that_has_both(tmp_path, monkeypatch):
         (tmp_path / f"torch_xla-2.17.0.dev2026120{day}-cp312-cp312-linux_x86_64.whl").write_text("x")
     plan = nightly_plan(KAGGLE, tpu=True)
     assert plan.install["torch"] == "2.17.0.dev20261202" and "2.17.0.dev20261202" in plan.install["torch_xla"]
+
+
+@pytest.mark.parametrize(("python", "pin", "sibling"), [(12, "0.0.21", "0.0.21.1"), (13, "0.0.21.1", "0.0.21")])
+def test_kaggles_new_image_gets_a_whole_set_with_either_libtpu(python, pin, sibling):
+    packages = {"torch": "2.11.0+cpu", "torchvision": "0.26.0+cpu", "torchaudio": "2.11.0+cpu", "libtpu": "0.0.50"}
+    plan = planned(Installed((3, python), packages, platform="Kaggle"))
+    matched = {"torch": "2.9.0", "torch_xla": "2.9.0", "torchvision": "0.24.0", "torchaudio": "2.9.0", "libtpu": pin}
+    assert (plan.install, plan.alternatives) == (matched, {"libtpu": sibling})
+    after = make_plan(Installed((3, python), {**matched, "libtpu": sibling}), tpu=True, strict=True)
+    assert (after.changes_packages, after.notes) == (False, [])

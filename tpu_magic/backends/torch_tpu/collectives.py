@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import traceable_collective_remaps
 
 from tpu_magic.backends.torch_tpu.group import wrap_in_both
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import user_frame
 from tpu_magic.worker.advice import StepAdvisor
@@ -45,11 +45,15 @@ class Gate:
 def install() -> None:
     for name in (*_OF_ONE_SHAPE, *_OTHERS, *_BETWEEN_TWO):
         if original := getattr(dist, name, None):
-            wrap_in_both(name, _watch(name, list(inspect.signature(original).parameters)))
+            wrap_in_both(name, _watch(name, list(inspect.signature(original).parameters)), Feature.WATCHING)
             # torch.compile knows a collective by its function, and puts a node in its place.
             if original in traceable_collective_remaps:
                 traceable_collective_remaps[getattr(dist, name)] = traceable_collective_remaps[original]
-    wrap("torch._dynamo.variables.functions:CollectiveFunctionRewriteVariable.call_function", _note_compiled)
+    wrap(
+        "torch._dynamo.variables.functions:CollectiveFunctionRewriteVariable.call_function",
+        _note_compiled,
+        Feature.WATCHING,
+    )
 
 
 def _note_compiled(rewrite: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from tpu_magic.backends.torch_tpu.collectives import watched
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.worker.advice import StepAdvisor
 from tpu_magic.worker.seat import current
 
@@ -19,9 +19,9 @@ _met: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
-    wrap(f"{_DDP}._pre_forward", _before_forward)
-    wrap("torch.distributed:_broadcast_coalesced", _broadcast)
-    wrap("torch.distributed:_verify_params_across_processes", _verify)
+    wrap(f"{_DDP}._pre_forward", _before_forward, Feature.WATCHING)
+    wrap("torch.distributed:_broadcast_coalesced", _broadcast, Feature.WATCHING)
+    wrap("torch.distributed:_verify_params_across_processes", _verify, Feature.WATCHING)
 
 
 def _broadcast(broadcast: Callable[..., None], group: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from tpu_magic.backends.torch_tpu.compiles import CompileCounts, Counts
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
-from tpu_magic.patching import substitute, wrap
+from tpu_magic.patching import OPTIONAL, Feature, substitute, wrap
 
 _RANDOM_STATE = "torch_tpu_random"
+_OF_OUR_VARIABLES = r"<TorchTpu/ApiStage/ExperimentalApi/> the TORCH_TPU_(SLICEBUILDER|TOPOLOGY|TIER[23])"
 
 
 class HostDevice:
@@ -41,16 +43,18 @@ class TpuDevice:
         quiet = io.StringIO()
         with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
             warnings.filterwarnings("ignore", "<TorchTpu/Performance/TcMalloc/")
+            warnings.filterwarnings("ignore", _OF_OUR_VARIABLES)
             from torch_tpu import _loader
+            from torch_tpu._internal import execution_mode
             from torch_tpu._internal.device import _device_ops_backend
             from torch_tpu._internal.utils import hardware
 
             if is_plugin:
-                substitute(f"{hardware.__name__}:_scan_pci_tpus", lambda _: lambda: (1, {1: "1,1,1"}))
-                wrap("torch:Tensor.pin_memory", lambda _, tensor, *__: tensor)  # it has no pinned memory
+                substitute(f"{hardware.__name__}:_scan_pci_tpus", lambda _: lambda: (1, {1: "1,1,1"}), Feature.TRAINING)
+                wrap("torch:Tensor.pin_memory", lambda _, tensor, *__: tensor, OPTIONAL)  # it has no pinned memory
             _loader.load()
         self._native, self._hardware, self._is_plugin = _device_ops_backend, hardware, is_plugin
-        self._compiles = (-1, (0, 0, 0))
+        self._modes, self._compiles = execution_mode, CompileCounts(_device_ops_backend)
 
     def _check_loaded(self) -> None:
         if not hasattr(torch, "tpu"):
@@ -85,17 +89,12 @@ class TpuDevice:
     def programs_met(self) -> int:
         return int(self._native._get_cache_misses())
 
-    def compiles(self) -> tuple[int, tuple[int, int, int]]:
-        """How many have started; and of the finished ones their number and nanoseconds, and no hits on disk."""
-        # Listing the programs takes long, and in a healthy run their number soon stands.
-        if (met := self.programs_met()) == self._compiles[0]:
-            return self._compiles[1][0], self._compiles[1]
-        stats = self._native._get_cache_stats()
-        seconds = [took for entry in stats.per_entry_stats if (took := entry.compilation_duration.total_seconds())]
-        finished = (len(seconds), int(sum(seconds) * 1e9), 0)
-        if len(seconds) == len(stats.per_entry_stats):
-            self._compiles = (met, finished)
-        return stats.num_compilations, finished
+    def compiles(self) -> Counts:
+        return self._compiles.read()
+
+    def is_fusing(self) -> bool:
+        """Whether operations are held back until a value is needed."""
+        return bool(self._modes.eager_mode == self._modes.EagerMode.DEFER_AND_FUSE)
 
     def memory(self) -> tuple[int, int]:
         free, total = torch.accelerator.get_memory_info()

@@ -12,6 +12,10 @@ ON_THE_HOST = (
     "Virtual cores use plain CPU tensors over gloo, as TorchTPU has no CPU device. So the rehearsal cannot show "
     "compiles, missing operators, or a tensor that was left on the CPU."
 )
+FUSING = (
+    "TorchTPU sends each operation to the chip by itself. With `%env TORCH_TPU_DEFER_AND_FUSE=1` it fuses them, "
+    "which is often faster."
+)
 _FIRST_PORT = 8471
 # TorchTPU reads each once, and one visible device would be every rank's.
 _PER_RANK = (
@@ -53,6 +57,11 @@ def slice_variables(topology: str, ports: Sequence[int]) -> dict[str, str]:
         "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(f"localhost:{port}" for port in own),
         **({"TORCH_TPU_TOPOLOGY": topology} if topology else {}),
     }
+
+
+def variables_of_one(chip: str, ports: Sequence[int]) -> dict[str, str]:
+    """For a world of one device. TorchTPU wants a topology whenever `WORLD_SIZE` is set, also to 1."""
+    return slice_variables("1,1,1,1" if chip == "7x" else "1,1,1", ports)
 
 
 def pod_variables(topology: str, pod: Pod, each: int) -> dict[str, str]:

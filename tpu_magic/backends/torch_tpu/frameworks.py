@@ -5,7 +5,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import backend_mismatch, finding
 from tpu_magic.errors import RunError
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.worker.seat import current, seats
 
 _LIGHTNING = (
@@ -17,9 +17,9 @@ _LIGHTNING = (
 def install() -> None:
     # One that was made in the notebook arrives without its __init__.
     for name in ("__init__", "prepare", "prepare_model", "backward"):
-        wrap(f"accelerate.accelerator:Accelerator.{name}", _only_on_one_core)
+        wrap(f"accelerate.accelerator:Accelerator.{name}", _only_on_one_core, Feature.TRAINING)
     for target in _LIGHTNING:
-        wrap(target, _only_in_mode_once)
+        wrap(target, _only_in_mode_once, Feature.TRAINING)
 
 
 def _only_on_one_core(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

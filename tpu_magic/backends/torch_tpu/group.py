@@ -1,14 +1,16 @@
 """The default process group, which every core has before the cell starts."""
 
 import datetime
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from tpu_magic.backends.torch_tpu.environment import DEVICE
 from tpu_magic.backends.torch_tpu.host_group import HostGroup
 from tpu_magic.backends.torch_tpu.pod_store import PodStore
-from tpu_magic.patching import substitute, wrap
+from tpu_magic.patching import Feature, substitute, wrap
 from tpu_magic.worker.seat import Seat
 
 # The watchdog judges a wait, and names its cause.
@@ -17,19 +19,19 @@ _FOR_EVER = datetime.timedelta(days=365)
 _joined: list[Any] = []
 
 
-def wrap_in_both(name: str, wrapper: Callable[..., Any]) -> None:
+def wrap_in_both(name: str, wrapper: Callable[..., Any], required_for: Feature) -> None:
     """A function from the notebook arrives by the name of the module that defines it."""
-    wrap(f"torch.distributed.distributed_c10d:{name}", wrapper)
-    substitute(f"torch.distributed:{name}", lambda _: getattr(dist.distributed_c10d, name))
+    wrap(f"torch.distributed.distributed_c10d:{name}", wrapper, required_for)
+    substitute(f"torch.distributed:{name}", lambda _: getattr(dist.distributed_c10d, name), required_for)
 
 
 def install() -> None:
-    wrap_in_both("init_process_group", _unless_joined)
-    wrap_in_both("destroy_process_group", _unless_ours)
+    wrap_in_both("init_process_group", _unless_joined, Feature.TRAINING)
+    wrap_in_both("destroy_process_group", _unless_ours, Feature.TRAINING)
 
 
 def join(seat: Seat, store: str, device: str) -> None:
-    if seat.job.layout.virtual and device == "tpu":
+    if os.environ[DEVICE] == "plugin":
         dist.Backend.register_backend("tpu_dist", HostGroup, devices=["tpu"])
     place = {"rank": seat.rank, "world_size": seat.world_size}
     backend = "tpu_dist" if device == "tpu" else "gloo"

@@ -12,7 +12,7 @@ import wrapt
 from tpu_magic.backends.loaded_torch_tpu import switch_off_torch_tpu
 from tpu_magic.backends.profile import refuse_the_chips
 from tpu_magic.backends.torch_tpu.environment import AUTOLOAD
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 
 
 def _would_crash() -> bool:
@@ -62,10 +62,10 @@ class TorchTpuGuard:
 
     def _patch_torch(self, _: Any) -> None:
         if self._armed:
-            self._undo.callback(wrap("torch.autograd:_engine_run_backward", self._note_backward))
+            self._undo.callback(wrap("torch.autograd:_engine_run_backward", self._note_backward, OPTIONAL))
             # torch's own error would only say that it knows no such device.
             for name in ("Tensor.to", "nn.Module.to"):
-                self._undo.callback(wrap(f"torch:{name}", _unless_to_the_device))
+                self._undo.callback(wrap(f"torch:{name}", _unless_to_the_device, OPTIONAL))
 
     def _note_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_run_backward = True
@@ -77,7 +77,7 @@ class TorchTpuGuard:
         if not sys.modules["torch_tpu._internal.device._device_ops_backend"]._is_initialized():
             self._undo.enter_context(switch_off_torch_tpu())
             # torch calls it before the first use of the device.
-            self._undo.callback(wrap("torch:tpu._lazy_init", refuse_the_chips))
+            self._undo.callback(wrap("torch:tpu._lazy_init", refuse_the_chips, OPTIONAL))
 
 
 def _unless_to_the_device(move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.advice import StepAdvisor
 from tpu_magic.worker.debugger import Debugger
@@ -28,6 +28,10 @@ def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) ->
         advisor, programs = seat.state(StepAdvisor), seat.state(_Programs)
         advisor.after_step(optimizer)
         seat.scalars.release()
+        if not seat.runtime.reads_in_the_background():
+            # On every core, so that all end their programs here, though only core 0 reads the loss.
+            torch.accelerator.synchronize()
+            seat.fuses.call("fetching values to plot", seat.scalars.publish)
         before, programs.met = programs.met, programs_met()
         # A host that is far ahead sees the first step's programs arrive during many steps, few of them twice.
         if before < programs.met < programs_run() / 2:
@@ -38,10 +42,10 @@ def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) ->
 
 def install_for_the_device() -> None:
     for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
-        wrap(f"torch:Tensor.{name}", _read)
-    wrap("torch:accelerator.synchronize", _synchronize)
-    wrap("torch:nn.Module.to", _keeping_parameters)
-    wrap("torch:nn.Module.tpu", lambda _, model, device=None: model.to(current().runtime.device()))
+        wrap(f"torch:Tensor.{name}", _read, Feature.WATCHING)
+    wrap("torch:accelerator.synchronize", _synchronize, Feature.WATCHING)
+    wrap("torch:nn.Module.to", _keeping_parameters, Feature.TRAINING)
+    wrap("torch:nn.Module.tpu", lambda _, model, device=None: model.to(current().runtime.device()), OPTIONAL)
     # After a graph break, torch.compile would try to compile these frames. All patches share the first.
     for function in (torch.Tensor.item, _read):
         skip_code(function.__code__)

@@ -8,6 +8,7 @@ from importlib import metadata
 from tpu_magic.backends.environment import is_read_on_import
 from tpu_magic.backends.profile import probe_source, refuse_imports
 from tpu_magic.backends.torch_tpu import environment, packages
+from tpu_magic.backends.torch_tpu.compiles import SHARED_CACHES, shared_caches_size
 from tpu_magic.backends.torch_tpu.guard import TorchTpuGuard
 from tpu_magic.diagnosis.catalogue import backend_mismatch
 from tpu_magic.errors import RunError
@@ -17,6 +18,7 @@ from tpu_magic.install.plan import Plan
 from tpu_magic.options import SetupOptions
 from tpu_magic.protocol.job import Layout, Mode
 from tpu_magic.source.usage import LAUNCHES, Usage
+from tpu_magic.units import size
 
 
 def _cpu_plugin(variables: Mapping[str, str]) -> str:
@@ -72,10 +74,13 @@ class TorchTpuProfile:
     def environment_notes(self, inherited: Mapping[str, str], all_cores: Layout) -> list[str]:
         notes = environment.dropped_variables(inherited)
         if not all_cores.virtual:
-            return notes
+            return notes if "TORCH_TPU_DEFER_AND_FUSE" in inherited else [*notes, environment.FUSING]
         if _cpu_plugin(inherited):
             return [*notes, "TorchTPU computes on XLA's CPU plug-in, since xla-cpu-pjrt is installed."]
         return [*notes, environment.ON_THE_HOST]
+
+    def health_facts(self) -> dict[str, str]:
+        return {"Cache": f"{size(shared_caches_size())} of compiled programs in {SHARED_CACHES}, which takes RAM"}
 
     def is_read_on_import(self, variable: str) -> bool:
         return variable == environment.DEVICE or is_read_on_import(variable)

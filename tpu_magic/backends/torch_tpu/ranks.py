@@ -10,14 +10,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from tpu_magic.backends.torch_tpu import collectives, group
-from tpu_magic.backends.torch_tpu.environment import pod_variables, rank_variables, slice_variables
+from tpu_magic.backends.torch_tpu.environment import pod_variables, rank_variables, slice_variables, variables_of_one
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.agent import count_compiles_from_here, start_agent
 from tpu_magic.worker.core import take_over_process
 from tpu_magic.worker.core_processes import CoreProcess, begin_spawn, report_exits
+from tpu_magic.worker.cpu_threads import share_cpu_threads
 from tpu_magic.worker.failure import reporting_failure
 from tpu_magic.worker.seat import Seat
 
@@ -30,11 +29,13 @@ def _free_ports(count: int) -> list[int]:
 
 
 class Ranks:
-    """Those of one job. `topology` is the shape of their chips."""
+    """Those of one job. `topology` is the shape of their chips, if they are several."""
 
     def __init__(self, body: Seat, topology: str) -> None:
         self._body, self._count = body, body.job.layout.host_cores
-        if pod := body.job.pod:
+        if body.job.layout.cores == 1:
+            self._variables = variables_of_one(body.job.layout.chip, _free_ports(2))
+        elif pod := body.job.pod:
             self._variables = pod_variables(topology, pod, self._count)
         else:
             self._variables = slice_variables(topology, _free_ports(self._count + 1))
@@ -75,10 +76,14 @@ class Ranks:
             self._exchange.barrier(seat.place, range(seat.world_size))
 
     def _join_the_others(self, seat: Seat) -> None:
+        """TorchTPU reads the variables as its runtime starts, so the order is: variables, runtime, process group."""
         job = seat.job
-        if job.layout.virtual:
-            torch.set_num_threads(max(1, torch.get_num_threads() // (job.lane[1] if job.lane else self._count)))
-            seat.runtime.device()  # first, since the CPU plug-in can only be a world of one
+        share_cpu_threads(job.lane[1] if job.lane else self._count)
         lane = job.lane[0] if job.lane and not job.layout.virtual else None
-        os.environ.update(self._variables, **rank_variables(seat.rank, seat.index, lane))
-        group.join(seat, self._store, seat.runtime.device().type)
+        own = {**self._variables, **rank_variables(seat.rank, seat.index, lane)}
+        # The CPU plug-in can only be a world of one, so each of several virtual cores starts as a TPU of one chip does.
+        starts_alone = job.layout.virtual and seat.world_size > 1
+        os.environ.update(variables_of_one("", _free_ports(2)) | rank_variables(0, 0, None) if starts_alone else own)
+        device = seat.runtime.device()
+        os.environ.update(own)
+        group.join(seat, self._store, device.type)

@@ -1,4 +1,4 @@
-"""TorchTPU, as the code on a core sees it. Each operation goes to the device as it is called, so none is pending."""
+"""TorchTPU, as the code on a core sees it. Reading a value never runs an operation twice, so none is pending."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tpu_magic.backends.torch_tpu import collectives, ddp, frameworks, group, hooks
+from tpu_magic.backends.torch_tpu.compiles import use_compile_caches
 from tpu_magic.backends.torch_tpu.device import HostDevice, TpuDevice
 from tpu_magic.backends.torch_tpu.environment import DEVICE, ON_THE_HOST, pod_topology
 from tpu_magic.backends.torch_tpu.ranks import Ranks
@@ -56,7 +57,9 @@ class TorchTpuRuntime:
 
     def configure(self, job: Job) -> None:
         self._starts_by_itself = job.mode == "once"
-        if self._chip.type == "cpu" and not job.lane:
+        if self._chip.type == "tpu":
+            use_compile_caches(job)
+        elif not job.lane:
             current().notify(ON_THE_HOST)
 
     def spawn_cores(self, body: Seat, run: Callable[[Seat], None]) -> None:
@@ -141,6 +144,9 @@ class TorchTpuRuntime:
     def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
         return [value if isinstance(value, float) else float(value.detach().cpu().item()) for value in values]
 
+    def reads_in_the_background(self) -> bool:
+        return not (self._running and self._running.is_fusing())
+
     def freeze(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 
@@ -148,10 +154,10 @@ class TorchTpuRuntime:
         return self._running.programs_run() if self._running else 0
 
     def started_compiles(self) -> int:
-        return self._running.compiles()[0] if self._running else 0
+        return self._running.compiles().started if self._running else 0
 
     def finished_compiles(self) -> tuple[int, int, int]:
-        return self._running.compiles()[1] if self._running else (0, 0, 0)
+        return self._running.compiles()[1:] if self._running else (0, 0, 0)
 
     def device_memory(self, index: int) -> tuple[int, int]:
         return self._running.memory() if self._running else (0, 0)

@@ -22,9 +22,12 @@ class Build:
     newest_jax: str
     newest_python: Minor
 
-    def libtpu_for(self, python: Minor) -> str:
+    def libtpus_for(self, python: Minor) -> tuple[str, ...]:
+        """The releases that fit, in the order in which to try them."""
+        if self.libtpu != "0.0.21":
+            return (self.libtpu,)
         # torch_xla 2.9's own pin has no wheel for Python 3.13, so its [tpu] extra cannot resolve there.
-        return "0.0.21.1" if self.libtpu == "0.0.21" and python >= (3, 13) else self.libtpu
+        return ("0.0.21.1", "0.0.21") if python >= (3, 13) else ("0.0.21", "0.0.21.1")
 
 
 OLDEST_PYTHON = (3, 10)

@@ -10,7 +10,7 @@ import torch_xla.core.xla_model as xm
 from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.seat import Seat, current
 
@@ -30,7 +30,7 @@ implementations: dict[str, Callable[..., Any]] = {}
 def install() -> None:
     for name in _COLLECTIVES:
         implementations[name] = getattr(xm, name)
-        wrap(f"torch_xla.core.xla_model:{name}", _watch(name))
+        wrap(f"torch_xla.core.xla_model:{name}", _watch(name), Feature.TRAINING)
 
 
 def _watch(name: str) -> Callable[..., Any]:
@@ -43,6 +43,8 @@ def _watch(name: str) -> Callable[..., Any]:
                 _note_compiled_reduction()
             return implementations[name](*args, **kwargs)
         seat = current()
+        if name == "all_reduce" and seat.world_size > 1:
+            _note_pinning(seat, bool(args[4] if len(args) > 4 else kwargs.get("pin_layout", True)))
         slot = seat.slot
         outer = slot[b.WAIT]
         if outer == b.IN_COLLECTIVE or seat.world_size == 1:
@@ -70,6 +72,19 @@ def _watch(name: str) -> Callable[..., Any]:
         return result
 
     return collective
+
+
+def pins_layout() -> bool:
+    """For an all-reduce of ours: as the others in its graph. DDP's do not pin, and torch_xla's default does."""
+    return current().state(Executions).pins_layout is not False
+
+
+def _note_pinning(seat: Seat, is_pinned: bool) -> None:
+    executions = seat.state(Executions)
+    if seat.job.layout.virtual and executions.pins_layout not in (None, is_pinned):
+        # In the words of a TPU's compiler, which would say so at the next sync.
+        raise RuntimeError("HloModule has a mix of layout constrained and unconstrained AllReduce instructions.")
+    executions.pins_layout = None if native._get_use_eager_mode() else is_pinned
 
 
 @torch.compiler.assume_constant_result

@@ -14,7 +14,7 @@ from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.fetching import Fetcher
 from tpu_magic.backends.xla.native import native, pending_among
-from tpu_magic.patching import CALLER, wrap
+from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.worker.debugger import Debugger
@@ -27,14 +27,14 @@ _REAL = (torch.Tensor, torch.nn.Parameter)
 
 
 def install() -> None:
-    wrap("torch_xla:_XLAC._xla_step_marker", _step_marker)
-    wrap("torch_xla:_XLAC._xla_wait_device_ops", _wait_for_device)
-    wrap("torch_xla:_XLAC._clear_pending_irs", _clear_pending)
+    wrap("torch_xla:_XLAC._xla_step_marker", _step_marker, Feature.WATCHING)
+    wrap("torch_xla:_XLAC._xla_wait_device_ops", _wait_for_device, Feature.TWO_CORES_A_PROCESS)
+    wrap("torch_xla:_XLAC._clear_pending_irs", _clear_pending, OPTIONAL)
     for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):
-        wrap(f"torch_xla:_XLAC.{name}", _read_several)
+        wrap(f"torch_xla:_XLAC.{name}", _read_several, Feature.WATCHING)
     for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
-        wrap(f"torch:Tensor.{name}", _read)
-    wrap("torch:Tensor.to", _move)
+        wrap(f"torch:Tensor.{name}", _read, Feature.WATCHING)
+    wrap("torch:Tensor.to", _move, Feature.WATCHING)
     # After a graph break, torch.compile would try to compile these frames, and warn. All patches share the first.
     for function in (torch.Tensor.to, _read, _move):
         skip_code(function.__code__)
@@ -82,7 +82,8 @@ def _wait_for_device(wait: Callable[..., None], devices: list[str]) -> None:
 
 
 def _clear_pending(clear: Callable[[str], None], device: str) -> None:
-    current().state(Executions).token = None
+    executions = current().state(Executions)
+    executions.token = executions.pins_layout = None
     clear(device)
 
 

@@ -10,7 +10,7 @@ from tpu_magic.protocol.job import Layout
 # The job sets these itself, after the fork.
 _PER_RUN = ("XLA_USE_SPMD", "CPU_NUM_DEVICES")
 _FIRST_PORT = 8476
-_CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}
+_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _ACCELERATOR_NAMES = {"v5e": "v5litepod", "7x": "tpu7x"}
 _HANGS_TORCH_XLA = re.compile(r"\s*--xla_tpu_use_enhanced_launch_barrier(=(true|1))?(?!\S)", re.I)
 
@@ -41,6 +41,11 @@ def _undo_jax(environment: dict[str, str]) -> None:
 def _describe_single_host(environment: dict[str, str], all_cores: Layout) -> None:
     if "TPU_WORKER_HOSTNAMES" in environment and not worker_hosts(environment):
         environment["TPU_WORKER_HOSTNAMES"] = "localhost"
+    if all_cores.is_part_of_a_host and all_cores.hosts == 1:
+        # These and the metadata server describe the whole host, and the runtime would wait for its other chips.
+        environment["TPU_SKIP_MDS_QUERY"] = "1"
+        for name in ("TPU_ACCELERATOR_TYPE", "TPU_CHIPS_PER_HOST_BOUNDS"):
+            environment.pop(name, None)
     # Without the metadata server these variables are all that torch_xla has, and we removed some.
     if environment.get("TPU_SKIP_MDS_QUERY"):
         count = all_cores.processes * 2 if all_cores.chip in ("v4", "v5p") else all_cores.cores

@@ -41,6 +41,8 @@ class Executions:
         self._told: set[tuple[Frame | None, bool]] = set()
         # That of virtual cores. Alive at a sync, it would keep unused collectives in the graph.
         self.token: Any = None
+        # Whether the all-reduces since the last sync pin their layout. XLA refuses a graph that has both kinds.
+        self.pins_layout: bool | None = None
 
     def trace(self, call: int | None, result: Any) -> None:
         self._traced.append(call)
@@ -82,7 +84,7 @@ class Executions:
         return self._needs[key]
 
     def before_sync(self) -> None:
-        self.token = None
+        self.token = self.pins_layout = None
         if not (count := len(self._traced)):
             return
         if self._before_step < count and (needed := self._known_to_be_needed()) < count:

@@ -6,11 +6,13 @@ import math
 import mmap
 import struct
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import numpy
 import torch
 
+from tpu_magic.backends.xla.builds import BUILDS
 from tpu_magic.backends.xla.native import native
 
 # For `_xla_custom_call`.
@@ -32,6 +34,9 @@ _handlers: list[Any] = []
 @functools.cache
 def find_api() -> int | None:
     """The address of the interface's table. Its getter is not exported, so a stripped build has none."""
+    # Another release may lay the structs out otherwise, and the core would then crash.
+    if not any(metadata.version("torch_xla") in build.torch_xla for build in BUILDS):
+        return None
     offsets = _symbol_offsets(native.__file__, (_GETTER, _EXPORTED))
     if len(offsets) < 2:
         return None

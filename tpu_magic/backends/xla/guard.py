@@ -13,7 +13,7 @@ import wrapt
 from tpu_magic.backends.profile import refuse_the_chips
 from tpu_magic.backends.xla.placeholders import Placeholder
 from tpu_magic.machine.forking import try_in_a_fork
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 
 # The native calls behind everything in torch_xla's Python API that starts the runtime.
 _STARTERS = """
@@ -75,13 +75,15 @@ class XlaGuard:
         start = native._xla_get_devices
         # xp.Trace opens that scope and then starts the runtime. One left open aborts the thread that collects it.
         for name in (*_STARTERS, "profiler.scope_pusher"):
-            self._undo.callback(wrap(f"torch_xla:_XLAC.{name}", refuse_the_chips))
+            self._undo.callback(wrap(f"torch_xla:_XLAC.{name}", refuse_the_chips, OPTIONAL))
         # These ask the runtime which device plain "xla" means, before any kernel is chosen.
         for name in ("Tensor.to", "tensor", "as_tensor"):
-            self._undo.callback(wrap(f"torch:{name}", _unless_to_the_device))
+            self._undo.callback(wrap(f"torch:{name}", _unless_to_the_device, OPTIONAL))
         for name in ("tensor", "as_tensor"):
             torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
-        self._undo.callback(wrap("torch.autograd:_engine_run_backward", functools.partial(self._on_the_cpu, start)))
+        self._undo.callback(
+            wrap("torch.autograd:_engine_run_backward", functools.partial(self._on_the_cpu, start), OPTIONAL)
+        )
         self._kernels = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about replacing a kernel

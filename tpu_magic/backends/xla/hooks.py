@@ -7,7 +7,7 @@ from tpu_magic.backends.xla import collective_hooks, device_hooks
 from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.worker.hooks import begin_pass, count_batch, fetch_batch, install_step_hooks
 from tpu_magic.worker.seat import Seat, current
 
@@ -16,8 +16,8 @@ def install() -> None:
     install_step_hooks(_after_step)
     device_hooks.install()
     collective_hooks.install()
-    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.__init__", _start_prefetching)
-    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.next_item", _next_from_device)
+    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.__init__", _start_prefetching, Feature.TRAINING)
+    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.next_item", _next_from_device, Feature.TRAINING)
 
 
 def _after_step(seat: Seat, optimizer: Any) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from tpu_magic.backends.xla.sharding import mend_trainers_wrappers
+from tpu_magic.patching import OPTIONAL, Adapters, Feature
 from tpu_magic.protocol import board as b
 from tpu_magic.transfer.models import is_wrapper, unwrapped
 from tpu_magic.worker.bookmarks import Bookmarks
+from tpu_magic.worker.missing_patches import check_patches
 from tpu_magic.worker.seat import Seat, current
 
 _NOT_PLOTTED = ("epoch", "_runtime", "_per_second", "total_flos", "num_tokens", "_tokens_seen", "_preparation_time")
@@ -30,6 +32,7 @@ def _bookmarks() -> Bookmarks | None:
 
 def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     seat, call = current(), inspect.signature(train).bind(trainer, *args, **kwargs)
+    check_patches(seat, ["transformers"])
     training = seat.state(_Training)
     training.bookmarks = bookmarks = Bookmarks(seat)
     try:
@@ -92,6 +95,12 @@ def _shard(wrap_model: Callable[..., Any], trainer: Any, model: Any, *args: Any,
     return wrapped
 
 
+def _autocast_if_sharded(usual: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """accelerate puts autocast around a model as it prepares it, and a sharded one is not prepared."""
+    is_sharded = getattr(trainer, "is_fsdp_xla_enabled", False)
+    return trainer.accelerator.autocast() if is_sharded else usual(trainer, *args, **kwargs)
+
+
 def _without_wrappers(call: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     """With FSDP's, no config would be saved, and peft would not find its own layers."""
     if not getattr(trainer, "is_fsdp_xla_v2_enabled", False):
@@ -123,16 +132,17 @@ def _unless_on_xla(kernelize: Callable[..., None], model: torch.nn.Module, *args
         kernelize(model, *args, **kwargs)
 
 
-ADAPTERS: dict[str, Callable[..., Any]] = {
-    "transformers.trainer:Trainer.train": _train,
-    "transformers.trainer:Trainer.set_initial_training_values": _plan,
-    "transformers.trainer:Trainer._save_checkpoint": _save,
-    "transformers.trainer:Trainer._wrap_model": _shard,
-    "transformers.trainer:Trainer.save_model": _without_wrappers,
-    "transformers.trainer:Trainer._load_best_model": _without_wrappers,
-    "transformers.trainer_callback:CallbackHandler.on_train_begin": _begin,
-    "transformers.trainer_callback:CallbackHandler.on_step_end": _end_step,
-    "transformers.trainer_callback:CallbackHandler.on_log": _log,
-    "transformers.training_args:TrainingArguments.__post_init__": _without_fused_optimizer,
-    "transformers.modeling_utils:kernelize": _unless_on_xla,
+ADAPTERS: Adapters = {
+    "transformers.trainer:Trainer.train": (_train, Feature.RESUMING),
+    "transformers.trainer:Trainer.set_initial_training_values": (_plan, Feature.RESUMING),
+    "transformers.trainer:Trainer._save_checkpoint": (_save, Feature.RESUMING),
+    "transformers.trainer:Trainer._wrap_model": (_shard, Feature.SHARDING),
+    "transformers.trainer:Trainer.autocast_smart_context_manager": (_autocast_if_sharded, Feature.SHARDING),
+    "transformers.trainer:Trainer.save_model": (_without_wrappers, Feature.SHARDING),
+    "transformers.trainer:Trainer._load_best_model": (_without_wrappers, Feature.SHARDING),
+    "transformers.trainer_callback:CallbackHandler.on_train_begin": (_begin, Feature.SHARDING),
+    "transformers.trainer_callback:CallbackHandler.on_step_end": (_end_step, Feature.RESUMING),
+    "transformers.trainer_callback:CallbackHandler.on_log": (_log, Feature.WATCHING),
+    "transformers.training_args:TrainingArguments.__post_init__": (_without_fused_optimizer, OPTIONAL),
+    "transformers.modeling_utils:kernelize": (_unless_on_xla, OPTIONAL),
 }

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from tpu_magic.patching import OPTIONAL, Adapters, Feature
 from tpu_magic.worker.bookmarks import Bookmarks
+from tpu_magic.worker.missing_patches import check_patches
 from tpu_magic.worker.seat import current
 
 
@@ -55,6 +57,7 @@ class _Follower:
 
 def _fit(fit: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     seat, call = current(), inspect.signature(fit).bind(trainer, *args, **kwargs)
+    check_patches(seat, [fit.__module__.partition(".")[0]])
     bookmarks = Bookmarks(seat)
     call.arguments["ckpt_path"] = bookmarks.newest() or call.arguments.get("ckpt_path")
     callback = sys.modules[fit.__module__.removesuffix(".trainer.trainer")].Callback
@@ -98,10 +101,15 @@ def _from_trained_copy(collect: Callable[..., Any], launcher: Any, trainer: Any,
     return collect(launcher, trainer, results)
 
 
-ADAPTERS: dict[str, Callable[..., Any]] = {}
+ADAPTERS: Adapters = {}
 for _trainer, _fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
-    ADAPTERS[f"{_fabric}.accelerators.xla:_parse_tpu_devices"] = _with_the_cores_there_are
-    ADAPTERS[f"{_trainer}.trainer.trainer:Trainer._fit_impl"] = _fit
-    ADAPTERS[f"{_trainer}.trainer.trainer:Trainer.save_checkpoint"] = _save
-    ADAPTERS[f"{_trainer}.loops.fit_loop:_process_dataloader"] = _in_the_epochs_order
-    ADAPTERS[f"{_trainer}.strategies.launchers.xla:_XLALauncher._collect_rank_zero_results"] = _from_trained_copy
+    ADAPTERS |= {
+        f"{_fabric}.accelerators.xla:_parse_tpu_devices": (_with_the_cores_there_are, OPTIONAL),
+        f"{_trainer}.trainer.trainer:Trainer._fit_impl": (_fit, Feature.RESUMING),
+        f"{_trainer}.trainer.trainer:Trainer.save_checkpoint": (_save, Feature.RESUMING),
+        f"{_trainer}.loops.fit_loop:_process_dataloader": (_in_the_epochs_order, Feature.RESUMING),
+        f"{_trainer}.strategies.launchers.xla:_XLALauncher._collect_rank_zero_results": (
+            _from_trained_copy,
+            Feature.TWO_CORES_A_PROCESS,
+        ),
+    }

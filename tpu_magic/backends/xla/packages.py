@@ -119,8 +119,8 @@ def _mismatch(have: dict[str, str], changes: dict[str, str]) -> Diagnosis:
 
 
 def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool, may_replace: bool) -> None:
-    pin, found = build.libtpu_for(installed.python), installed.packages.get("libtpu")
-    if found == pin:
+    (pin, *siblings), found = build.libtpus_for(installed.python), installed.packages.get("libtpu")
+    if found in (pin, *siblings):
         return
     # A newer one speaks a protocol that this torch_xla does not know. Colab has shipped older ones, which worked.
     too_new = release(found) > release(pin)
@@ -128,6 +128,8 @@ def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool, m
         plan.notes.append(f"libtpu {found} is not the {pin} that torch_xla pins; the probe decides.")
         return
     plan.install["libtpu"] = pin
+    if siblings:
+        plan.alternatives["libtpu"] = siblings[0]
     # The two share their files.
     plan.remove += [name for name in ("libtpu-nightly",) if name in installed.packages]
     message = f"torch_xla {_dotted(build.minor)} needs libtpu {pin}, and this environment has {found or 'none'}."

@@ -37,6 +37,9 @@ class XlaProfile:
     def check(self, options: SetupOptions, installed: Installed, chips: Chips | None) -> None:
         swap.check_backend(options, installed)
 
+    def health_facts(self) -> dict[str, str]:
+        return {}
+
     def check_code(self, usage: Usage, mode: str) -> None:
         refuse_imports(usage, self.name, "torch_tpu")
 

@@ -16,6 +16,7 @@ import torch_xla.runtime as xr
 
 from tpu_magic.backends.xla import frameworks, gradients, hooks, sharding, spawn
 from tpu_magic.backends.xla.advice import Advisor
+from tpu_magic.backends.xla.collective_hooks import pins_layout
 from tpu_magic.backends.xla.environment import one_chip
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.fetching import Fetcher, freeze
@@ -24,6 +25,7 @@ from tpu_magic.backends.xla.spawn import check_devices, use_compile_cache
 from tpu_magic.errors import RunError
 from tpu_magic.machine.layout import multi_host
 from tpu_magic.protocol.job import Job, Layout
+from tpu_magic.worker.cpu_threads import share_cpu_threads
 from tpu_magic.worker.placing import move_in_place
 from tpu_magic.worker.seat import Seat, current
 from tpu_magic.worker.stacks import wait_for_sampler
@@ -52,9 +54,9 @@ class XlaRuntime:
             os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode == "spmd" else 1)
         elif job.layout.cores > 1 and not job.pod and (pod := multi_host(_hosts())):
             raise RunError(pod)
-        if job.lane and job.layout.virtual:
-            torch.set_num_threads(max(1, torch.get_num_threads() // job.lane[1]))
-        elif job.lane:
+        if job.lane:
+            share_cpu_threads(job.lane[1])
+        if job.lane and not job.layout.virtual:
             os.environ.update(one_chip(job.lane[0]))
         use_compile_cache(job, f"chip-{job.lane[0]}" if job.lane else job.mode)
         if job.pod:
@@ -143,6 +145,9 @@ class XlaRuntime:
     def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
         return seat.state(Fetcher).fetch(values)
 
+    def reads_in_the_background(self) -> bool:
+        return True
+
     def finished_graphs(self) -> int:
         return sum(int((metrics.metric_data(name) or (0,))[0]) for name in _EXECUTION_TIMERS)
 
@@ -170,7 +175,7 @@ def _broadcast(tensors: list[Any]) -> None:
     with torch.no_grad():
         for tensor in tensors:
             tensor.masked_fill_(~is_master, 0)
-    xm.all_reduce(xm.REDUCE_SUM, tensors)
+    xm.all_reduce(xm.REDUCE_SUM, tensors, pin_layout=pins_layout())
     torch_xla.sync()
 
 

@@ -17,12 +17,13 @@ from torch_xla._internal import pjrt
 from tpu_magic.backends.xla.native import native
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
-from tpu_magic.patching import substitute, wrap
+from tpu_magic.patching import Feature, substitute, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.core import take_over_process
 from tpu_magic.worker.core_processes import CoreProcess, begin_spawn, report_exits
+from tpu_magic.worker.cpu_threads import share_cpu_threads
 from tpu_magic.worker.failure import reporting_failure
 from tpu_magic.worker.seat import AnyExchange, Seat, current, seats
 from tpu_magic.worker.spawned import SpawnedFunction
@@ -56,8 +57,8 @@ class _CoreContext(multiprocessing.context.ForkContext):
 def install() -> None:
     multiprocessing.context._concrete_contexts[_START_METHOD] = _CoreContext()  # type: ignore[attr-defined]
     # xmp.spawn looks these up at each call, so every alias of it is covered.
-    substitute("torch_xla._internal.pjrt:spawn", lambda _: _watched_spawn)
-    wrap("torch_xla._internal.pjrt:initialize_multiprocess", _initialize_process)
+    substitute("torch_xla._internal.pjrt:spawn", lambda _: _watched_spawn, Feature.TRAINING)
+    wrap("torch_xla._internal.pjrt:initialize_multiprocess", _initialize_process, Feature.TRAINING)
 
 
 def spawn_cores(body: Seat, run: Callable[[Seat], None]) -> None:
@@ -148,6 +149,7 @@ def _initialize_process(initialize: Callable[[int, int], None], local_rank: int,
             message = f"Expected {layout.processes} processes, but torch_xla started {processes}."
             raise RunError(finding("topology-env", message))
         use_compile_cache(spawn.body.job, f"process-{local_rank}")
+        share_cpu_threads(layout.host_cores)
         initialize(local_rank, processes)
 
 

@@ -11,14 +11,14 @@ import wrapt
 from torch.utils._pytree import tree_leaves
 
 from tpu_magic.backends.xla.native import pending_among
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 
 
 def install() -> None:
     if not hasattr(torch, "xla"):
         wrapt.apply_patch(torch, "xla", _device_module())
-    wrap("torch.utils.checkpoint:checkpoint", _checkpoint)
-    wrap("torch.nn.functional:scaled_dot_product_attention", _attend)
+    wrap("torch.utils.checkpoint:checkpoint", _checkpoint, OPTIONAL)
+    wrap("torch.nn.functional:scaled_dot_product_attention", _attend, OPTIONAL)
 
 
 def _device_module() -> ModuleType:

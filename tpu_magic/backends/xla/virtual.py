@@ -2,13 +2,12 @@
 
 import os
 
-import torch
 from torch_xla.experimental import plugins
 
 from tpu_magic.backends.xla import ffi, virtual_collectives
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.virtual_device import chip_of, go_lazy
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol.job import Job
 from tpu_magic.worker.seat import AnyExchange, current
 
@@ -41,14 +40,13 @@ class _VirtualChips(plugins.DevicePlugin):
         os.environ["CPU_NUM_DEVICES"] = str(layout.threads)
         # Local ordinals are in yet another order. Core 0 keeps its 0, and so is the one on which xm.save writes.
         os.environ["PJRT_LOCAL_PROCESS_RANK"] = str((local_rank + 1) % layout.processes)
-        torch.set_num_threads(max(1, torch.get_num_threads() // layout.host_cores))
         for name in ("_xla_get_device_ordinal", "_xla_get_default_device_ordinal"):
-            wrap(f"torch_xla:_XLAC.{name}", lambda ordinal, *args: first + ordinal(*args))
-        wrap("torch_xla:_XLAC._xla_get_process_index", lambda _: process)
-        wrap("torch_xla:_XLAC._xla_get_num_processes", lambda _: processes)
-        wrap("torch_xla.runtime:host_index", lambda _: self._host)
+            wrap(f"torch_xla:_XLAC.{name}", lambda ordinal, *args: first + ordinal(*args), Feature.TRAINING)
+        wrap("torch_xla:_XLAC._xla_get_process_index", lambda _: process, Feature.TRAINING)
+        wrap("torch_xla:_XLAC._xla_get_num_processes", lambda _: processes, Feature.TRAINING)
+        wrap("torch_xla.runtime:host_index", lambda _: self._host, Feature.TRAINING)
         for name in ("global_device_count", "global_runtime_device_count"):
-            wrap(f"torch_xla.runtime:{name}", lambda _: layout.cores)
+            wrap(f"torch_xla.runtime:{name}", lambda _: layout.cores, Feature.TRAINING)
         _connect(self._exchange)
 
 
@@ -56,7 +54,7 @@ def _connect(exchange: AnyExchange) -> None:
     wants_eager = os.environ.get("TPU_MAGIC_COLLECTIVES", "").strip().lower() == "eager"
     Executions.are_lazy = not wants_eager and go_lazy(exchange)
     if not Executions.are_lazy:
-        reason = "TPU_MAGIC_COLLECTIVES is `eager`" if wants_eager else "this torch_xla allows no other way"
+        reason = "TPU_MAGIC_COLLECTIVES is `eager`" if wants_eager else "we know no other way for this torch_xla"
         current().notify(_EAGER.format(reason))
     virtual_collectives.install()
 
@@ -65,4 +63,4 @@ def plug_in(job: Job, exchange: AnyExchange) -> None:
     """`exchange` is for the devices alone."""
     plugins.register_plugin("CPU", _VirtualChips(job, exchange))
     # torch_xla ignores plugins for the CPU.
-    wrap("torch_xla.experimental.plugins:using_dynamic_plugins", lambda _: True)
+    wrap("torch_xla.experimental.plugins:using_dynamic_plugins", lambda _: True, Feature.TRAINING)

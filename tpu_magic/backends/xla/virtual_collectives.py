@@ -14,7 +14,7 @@ from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native
 from tpu_magic.backends.xla.virtual_device import VirtualDevice
 from tpu_magic.backends.xla.virtual_operations import Operation
-from tpu_magic.patching import substitute
+from tpu_magic.patching import Feature, substitute
 from tpu_magic.worker.seat import current, wait_for_ever
 
 _NATIVE_PREFIXES = ("_xla_all_", "_xla_reduce_scatter", "_xla_collective_permute", "_xla_send", "_xla_recv")
@@ -27,7 +27,7 @@ Groups = Sequence[Sequence[int]] | None
 def install() -> None:
     for name in filter(lambda name: name.startswith(_NATIVE_PREFIXES), dir(native)):
         own = _NATIVE.get(short := name.removeprefix("_xla_"), _unsupported(short))
-        substitute(f"torch_xla:_XLAC.{name}", lambda _, own=own: torch.compiler.disable(own))  # type: ignore[misc]
+        substitute(f"torch_xla:_XLAC.{name}", lambda _, own=own: torch.compiler.disable(own), Feature.TRAINING)  # type: ignore[misc]
     _libraries.append(torch.library.Library("_c10d_functional", "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing a kernel

@@ -13,7 +13,7 @@ from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native, unwatched
 from tpu_magic.backends.xla.virtual_operations import Operation
-from tpu_magic.patching import wrap
+from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame
 from tpu_magic.protocol.snapshot import Call
@@ -139,5 +139,5 @@ def go_lazy(exchange: AnyExchange) -> bool:
         return result
 
     for name in ("_xla_step_marker", "_xla_sync_multi", "_run_cached_graph"):
-        wrap(f"torch_xla:_XLAC.{name}", launch)
+        wrap(f"torch_xla:_XLAC.{name}", launch, Feature.TRAINING)
     return True

@@ -46,7 +46,8 @@ RULES = [
     ),
     Rule("core-crashed", "process * terminated with exit code", without="error: |exception in device"),
     Rule("no-tpu", "defaulting to pjrt_device=cpu"),
-    Rule("tensorflow-conflict", "`tensorflow` can conflict with"),
+    # On Kaggle every import of torch_xla warns so, whatever then goes wrong.
+    Rule("tensorflow-conflict", "`tensorflow` can conflict with", without="traceback (most recent call last)"),
     Rule(
         "removed-api",
         """xrt_world_size*will be removed

@@ -75,6 +75,7 @@ RULES = [
         mixed precision requires a gpu
         mixed precision*can only be used on
         can't use fp16 on tpu
+        fp16 mixed precision is not supported on 'xla'
         unscale_fp16""",
         cause="This precision setting is for GPUs. A TPU computes in bfloat16, and needs no loss scaling.",
         fix='use `bf16=True` in place of `fp16=True`, or in Lightning `precision="bf16-true"`.',

@@ -13,7 +13,8 @@ RULES = [
         "xla-limitation",
         "mix of layout constrained and unconstrained",
         cause="One graph has collectives with and without a pinned layout.",
-        fix="give all of them the same `pin_layout`.",
+        fix="pass the same `pin_layout` to every `xm.all_reduce`, `xm.all_gather` and `xm.optimizer_step` of a step. "
+        "Beside DistributedDataParallel or torch.distributed, that is `pin_layout=False`.",
     ),
     Rule(
         "xla-limitation",

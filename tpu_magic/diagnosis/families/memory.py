@@ -40,6 +40,15 @@ RULES = [
         unable to allocate shared memory""",
     ),
     Rule(
+        "device-permission",
+        """couldn't mmap: resource temporarily unavailable
+        couldn't mmap: cannot allocate memory""",
+        cause="libtpu could not map and lock its memory. The limit on locked memory (memlock) or on the address space "
+        "is too low, as it often is in a container. `%tpu_doctor` shows both.",
+        fix="start the container with `--ulimit memlock=-1:-1`, or in Kubernetes give it the capability `IPC_LOCK`. "
+        "In a shell, run `ulimit -l unlimited` and `ulimit -v unlimited` before you start Jupyter.",
+    ),
+    Rule(
         "host-oom",
         """tried to allocate more memory than is available
         crashed after using all available ram

@@ -20,9 +20,10 @@ from tpu_magic.ipc.channels import Channels, memory_file
 from tpu_magic.ipc.link import Link, socket_pair
 from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips, find_chips
-from tpu_magic.machine.holders import check_access, explain_holders, find_holders
+from tpu_magic.machine.holders import check_access, explain_holders, find_busy_node, find_holders
 from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.machine.processes import MARKER, kill_family, stat_fields, strays
+from tpu_magic.machine.resource_limits import read_resource_limits
 from tpu_magic.machine.temp_folders import make_temp_folder, remove_temp_folder
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
@@ -45,13 +46,16 @@ class LocalHost:
 
     def inspect(self) -> Inspection:
         shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
-        return Inspection(inspect_environment(), self.find_chips(), MemoryGauge().read(), shared)
+        return Inspection(
+            inspect_environment(), self.find_chips(), MemoryGauge().read(), shared, read_resource_limits()
+        )
 
     def find_chips(self) -> Chips | None:
         return find_chips(self.root)
 
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
-        return list(filter(None, [check_access(chips), explain_holders(find_holders(chips), taken_by)]))
+        in_use = explain_holders(find_holders(chips), taken_by) or find_busy_node(chips)
+        return list(filter(None, [check_access(chips), in_use]))
 
     def end_strays(self, limits: Limits) -> None:
         # Always by family, also one whose kernel has died meanwhile: a program that it has started has no marker.
@@ -138,6 +142,9 @@ class LocalHost:
     def answer(self, slot: int, line: str) -> None:
         self._channels.write_answer(slot, line)
         self._sampler.board.slots[slot][b.ANSWERS] += 1
+
+    def reply(self, request: str, answer: dict[str, str]) -> None:
+        self._channels.write_reply(request, answer)
 
     def end_cores(self) -> None:
         *cores, body = self._sampler.board.slots

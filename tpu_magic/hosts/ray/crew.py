@@ -164,6 +164,9 @@ class Crew:
         own = slot % layout.host_cores if slot < layout.cores else layout.host_cores
         ask_all([self._members[layout.host_of(slot)]], self._lane, "plainly", "answer", own, line)
 
+    def reply(self, request: str, answer: dict[str, str]) -> None:
+        self._ask("plainly", "reply", request, answer)
+
     def dismiss(self, timeout: float) -> None:
         self._ask("plainly", "dismiss", timeout)
 

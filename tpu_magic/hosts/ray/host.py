@@ -181,6 +181,9 @@ class RayHost:
     def answer(self, slot: int, line: str) -> None:
         self._tell("answer", slot, line)
 
+    def reply(self, request: str, answer: dict[str, str]) -> None:
+        self._tell("reply", request, answer)
+
     def end_cores(self) -> None:
         self._tell("end_cores")
 

@@ -10,6 +10,7 @@ from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.units import counted
 
 _CHIP_BOUNDS = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
+_CHIPS_OF_A_7X_HOST = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Node:
 
     @property
     def hosts_in_slice(self) -> int:
-        return math.ceil(math.prod(self.axes) / self.resources["TPU"])
+        # On 7x, Ray by itself counts a chip's two devices, and KubeRay the chips.
+        chips = _CHIPS_OF_A_7X_HOST if "7x" in self.pod_type else self.resources["TPU"]
+        return math.ceil(math.prod(self.axes) / chips)
 
     @property
     def bundle(self) -> dict[str, float]:
