@@ -49,10 +49,10 @@ from tpu_magic.worker import hooks
 from tpu_magic.backends.xla.hooks import _after_step
 def nothing(*args, **kwargs): pass
 collective_hooks.implementations["all_reduce"] = nothing
-from tpu_magic.patching import wrap
+from tpu_magic.patching import OPTIONAL, wrap
 hooks.backward = hooks.marker = nothing
-wrap(f"{hooks.__name__}:backward", hooks._backward)
-wrap(f"{hooks.__name__}:marker", device_hooks._step_marker)
+wrap(f"{hooks.__name__}:backward", hooks._backward, OPTIONAL)
+wrap(f"{hooks.__name__}:marker", device_hooks._step_marker, OPTIONAL)
 backward, marker = hooks.backward, hooks.marker
 counted = torch.compiler.disable(hooks._count_step)
 loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
