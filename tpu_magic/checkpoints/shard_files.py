@@ -2,7 +2,6 @@
 
 import warnings
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +25,16 @@ def _checksum(path: Path) -> int:
     return value
 
 
-def _call(action: Callable[..., Any], tensors: dict[str, Any], **settings: Any) -> None:
-    from torch.distributed.checkpoint import CheckpointException
+def _call(name: str, tensors: dict[str, Any], **settings: Any) -> None:
+    import torch.distributed.checkpoint as dcp
 
+    # In torch 2.6, only the older functions can leave the process group alone.
+    action = getattr(dcp, f"{name}_state_dict" if torch.__version__ < "2.7" else name)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that it works in one process, as asked
             action(tensors, no_dist=True, **settings)
-    except CheckpointException as failure:  # no Exception, so it would get past every handler
+    except dcp.CheckpointException as failure:  # no Exception, so it would get past every handler
         raise next(iter(failure.failures.values()))[0] from None
 
 
@@ -50,7 +51,7 @@ def save(path: Path, rank: int, states: dict[str, Any], planner: Any) -> dict[st
     outline = {name: state.storable(value, name, set_aside) for name, value in states.items()}
     folder = _folder(path, rank)
     # Some mounts refuse fsync, and the checksums tell if a file did not reach the disk.
-    _call(dcp.save, tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), planner=planner)
+    _call("save", tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), planner=planner)
     return {"shards": outline, "files": {file.name: _checksum(file) for file in folder.iterdir()}}
 
 
@@ -67,7 +68,7 @@ def load(path: Path, rank: int, core: dict[str, Any]) -> dict[str, Any]:
     reader = dcp.FileSystemReader(_folder(path, rank))
     described = reader.read_metadata().state_dict_metadata
     tensors = {key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described.items()}
-    _call(dcp.load, tensors, storage_reader=reader)
+    _call("load", tensors, storage_reader=reader)
 
     def filled(value: Any) -> Any:
         if isinstance(value, dict):
