@@ -18,6 +18,7 @@ OLD_STYLE = [
 os.environ["XRT_TPU_CONFIG"] = "localservice;0;localhost:51011"
 import torch, torch_xla.core.xla_model as xm, torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.distributed.parallel_loader as pl
+torch.manual_seed(0)
 inputs = torch.randn(64, 2)
 data = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
 WRAPPED, FLAGS = xmp.MpModelWrapper(torch.nn.Linear(2, 1)), {"lr": 0.1}""",
