@@ -13,6 +13,7 @@ TESTS ?=
 CYCLES ?= 200
 CELLS ?= 1000
 RUNS ?= 10000
+LOOPS ?= 300
 
 # The stacks that we claim. Their pins are in stacks/. libtpu is only ever metadata: loading it reaches for the cloud.
 colab-old_python := 3.13
@@ -78,6 +79,8 @@ test-colab-new test-kaggle-new: test-%: .venv-%/.ready
 test-torch-tpu: .venv-torch-tpu/.ready $(VENV)/.dev
 	$(OFFLINE) .venv-torch-tpu/bin/python $(PYTEST) \
 		$(or $(TESTS),tests/backends/test_contract.py tests/hosts/test_contract.py tests/backends/torch_tpu tests/test_patching.py)
+	test -n "$(firstword $(TESTS))" || $(OFFLINE) .venv-torch-tpu/bin/python $(PYTEST) -k '[plugin or [host' \
+		tests/single/test_gpu_code.py tests/single/test_earlier_cells.py tests/run/test_replicas.py
 
 test-pod: $(VENV)/.dev
 	scripts/isolated_for_ray.sh $(VENV)/bin/python -m pytest -m pod $(or $(TESTS),tests/pod)
@@ -108,6 +111,8 @@ soak: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py --cycles $(CYCLES)
 	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/transfer/test_differential.py
 	test $(RUNS) = 0 || SIMULATED_RUNS=$(RUNS) $(VENV)/bin/python $(PYTEST) tests/watch/test_simulation.py
+	test $(LOOPS) = 0 || GPU_LOOPS=$(LOOPS) XLA_FLAGS=--xla_backend_optimization_level=0 \
+		$(VENV)/bin/python $(PYTEST) tests/single/test_differential.py
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools

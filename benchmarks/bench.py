@@ -42,7 +42,7 @@ for step in range(99):
         1 / 0
 """
 # All that we add to one step, around calls that do nothing.
-HOOKS = """%%tpu_train --cores 2 --out cost
+HOOKS = """%%tpu_train --mode cores --cores 2 --out cost
 from tpu_magic.worker.seat import current
 from tpu_magic.backends.xla import collective_hooks, device_hooks
 from tpu_magic.worker import hooks
@@ -56,7 +56,7 @@ wrap(f"{hooks.__name__}:marker", device_hooks._step_marker, OPTIONAL)
 backward, marker = hooks.backward, hooks.marker
 counted = torch.compiler.disable(hooks._count_step)
 loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
-optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), current()
+optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1).to(tpu.device))], 0.1), current()
 torch_xla.sync()
 start = time.thread_time()
 for _ in range(20_000):
@@ -86,8 +86,8 @@ class Watching:
 
     def _kernel_cpu(self, names: int) -> None:
         self.ours.run(f"names = {names}\n{TIMED_DRAWING}")
-        cell = self.ours.start("""%%tpu_train
-idle = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+        cell = self.ours.start("""%%tpu_train --mode cores
+idle = torch.optim.SGD([nn.Parameter(torch.ones(1).to(tpu.device))], 0.1)
 for step in range(120):  # every chart has as many points as it will ever have
     idle.step()
     tpu.log(**{f"name {number}": np.random.rand() for number in range(names)})
@@ -192,7 +192,7 @@ for x in tpu.loader(torch.ones(10**6, 2), 2, num_workers=4):
         def run(code: str) -> float:
             self.ours.run("%reset -f")
             start = time.monotonic()
-            self.ours.run(f"%%tpu_train --cores 2\n{code}")
+            self.ours.run(f"%%tpu_train --mode cores --cores 2\n{code}")
             return time.monotonic() - start
 
         compare("s", 3, check_200_cells=lambda: check(200), check_2000_cells=lambda: check(2000))

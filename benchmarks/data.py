@@ -13,14 +13,14 @@ from measuring import compare, less, ratio, show
 
 GIB = 2**30
 COPY = "start = time.monotonic(); copy = np.asarray(data).copy(); took = time.monotonic() - start; del copy"
-SHARDED = """%%tpu_train --cores {count} --out none
+SHARDED = """%%tpu_train --mode cores --cores {count} --out none
 from torch_xla.distributed.spmd import Mesh
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 SpmdFullyShardedDataParallel(model, mesh=Mesh(np.arange({count}), ({count},), ("fsdp",)))
 torch_xla.sync(wait=True)
 """
 MODEL = "nn.ParameterList(nn.Parameter(torch.ones(2**24, device=tpu.device)) for _ in range({gib} * 16))"
-CHECKPOINTS = f"""%%tpu_train --cores 1 --out stalls,copies
+CHECKPOINTS = f"""%%tpu_train --mode cores --cores 1 --out stalls,copies
 model, stalls, copies = {MODEL.format(gib=1)}, [], []
 torch_xla.sync(wait=True)
 for position in range(7):
@@ -36,7 +36,7 @@ for position in range(7):
     while any(thread.name == "tpu_magic-checkpoint" for thread in threading.enumerate()):  # an epoch is longer
         time.sleep(0.05)
 """
-COMING_BACK = f"""%%tpu_train --cores 1
+COMING_BACK = f"""%%tpu_train --mode cores --cores 1
 model = {MODEL.format(gib=4)}
 torch_xla.sync(wait=True)
 open("used", "w").write(str(__import__("psutil").virtual_memory().available))
@@ -63,7 +63,7 @@ class Data:
         return total / GIB
 
     def _start_with(self, name: str) -> float:
-        return self._kernels.until_written(self._ours, f"%%tpu_train --cores 2\nlen({name})\n{MARK}")
+        return self._kernels.until_written(self._ours, f"%%tpu_train --mode cores --cores 2\nlen({name})\n{MARK}")
 
     def first_sending(self) -> None:
         def with_new(make: str) -> float:
@@ -93,8 +93,8 @@ class Data:
             with_data, without, one_copy = compare(
                 "s",
                 9 if gib == 1 else 3,
-                run_with_it=lambda: whole_cell(self._ours, "%%tpu_train --cores 2\nlen(data);"),
-                run_without=lambda: whole_cell(self._ours, "%%tpu_train --cores 2\nlen(small);"),
+                run_with_it=lambda: whole_cell(self._ours, "%%tpu_train --mode cores --cores 2\nlen(data);"),
+                run_without=lambda: whole_cell(self._ours, "%%tpu_train --mode cores --cores 2\nlen(small);"),
                 one_copy=self._one_copy,
             )
             ratio("extra time, of one copy's", less(with_data, without), one_copy)

@@ -91,7 +91,7 @@ class PodBenchmarks:
         """Until the run has ended with `host-lost`. One run each."""
         with self._pod() as (cluster, ours):
             for how in ("suspend", "kill"):
-                cell = ours.start("%%tpu_train\nprint('on')\ntime.sleep(999)")
+                cell = ours.start("%%tpu_train --mode cores\nprint('on')\ntime.sleep(999)")
                 ours.until(lambda cell=cell: "on" in cell.stdout, during=cell)
                 start, processes = time.monotonic(), cluster.processes(1)
                 for process in processes:

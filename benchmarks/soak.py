@@ -56,7 +56,7 @@ KEPT_FAULTS = {
     "SIGKILL": ("if tpu.rank == rank: os.kill(os.getpid(), signal.SIGKILL)", False),
     "deadlock": ("if tpu.rank == rank: xm.rendezvous('alone')", False),
 }
-KEPT_TRAINING = """%%tpu_train
+KEPT_TRAINING = """%%tpu_train --mode cores
 for x in tpu.loader(rows, batch_size=4):
     model(x).sum().backward()
     tpu.step(optimizer)
@@ -129,8 +129,8 @@ def kept_faults(kernel: Kernel, cycles: int, seed: int) -> None:
     chance, fates = random.Random(seed), Counter[str]()
     for name in [*KEPT_FAULTS, *(chance.choice(list(KEPT_FAULTS)) for _ in range(cycles - len(KEPT_FAULTS)))]:
         if not kernel.workers():
-            kernel.run("%%tpu_train --keep\nticks = iter(range(10**6))")
-        kernel.run("%%tpu_train\nbefore = next(ticks)")
+            kernel.run("%%tpu_train --mode cores --keep\nticks = iter(range(10**6))")
+        kernel.run("%%tpu_train --mode cores\nbefore = next(ticks)")
         fault, survives = KEPT_FAULTS[name]
         cell = kernel.start(KEPT_CELL.format(rank=chance.randrange(CORES), fault=fault))
         if name == "Interrupt":
@@ -162,7 +162,8 @@ def many_kept_cells(kernel: Kernel, cells: int) -> None:
             kernel.drawn.clear()
 
     kernel.run("model = nn.Linear(2**14, 1)")
-    kernel.run("%%tpu_train --keep --new-cores\noptimizer = torch.optim.Adam(tpu.replicate(model).parameters())")
+    making = "optimizer = torch.optim.Adam(tpu.replicate(model).parameters())"
+    kernel.run(f"%%tpu_train --mode cores --keep --new-cores\n{making}")
     run(20)
     (counts, ram), (descriptors, cores_ram) = footprint(kernel), of_cores()
     run(cells)
@@ -178,10 +179,10 @@ def many_kept_cells(kernel: Kernel, cells: int) -> None:
 def a_million_steps(kernel: Kernel) -> None:
     kernel.set_limits()
     _, ram = footprint(kernel)
-    cell = kernel.run("""%%tpu_train --cores 1
+    cell = kernel.run("""%%tpu_train --mode cores --cores 1
 class Idle(torch.optim.Optimizer):
     def step(self): pass
-optimizer = Idle([nn.Parameter(torch.ones(1))], {})
+optimizer = Idle([nn.Parameter(torch.ones(1).to(tpu.device))], {})
 for step in range(10**6):
     optimizer.step()
     tpu.log(value=step)
@@ -194,10 +195,10 @@ for step in range(10**6):
 
 
 def two_kernels(kernel: Kernel, other: Kernel) -> None:
-    cell = kernel.start("%%tpu_train\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)")
+    cell = kernel.start("%%tpu_train --mode cores\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)")
     kernel.until(lambda: "up" in cell.stdout, during=cell)
     other.run("%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2")
-    other.fail("%%tpu_train\n1 / 0")
+    other.fail("%%tpu_train --mode cores\n1 / 0")
     assert "running" in other.run("%tpu_runs --all").summary
     other.run("%unload_ext tpu_magic")
     (kernel.directory / "go").touch()

@@ -78,10 +78,10 @@ class Starting:
 
     def kept_cores(self) -> None:
         """Each time is that of the whole cell. A third kernel holds the kept cores."""
-        empty, using = "%%tpu_train\npass", "%%tpu_train\nlen(data);"
+        empty, using = "%%tpu_train --mode cores\npass", "%%tpu_train --mode cores\nlen(data);"
         with contextlib.closing(Kernel(self._kernels.directory)) as keeper:
             keeper.run(SETUP)
-            keeper.run("%%tpu_train --keep\npass")
+            keeper.run("%%tpu_train --mode cores --keep\npass")
             self._peer.run("def work(index): pass")
             kept, fresh, bare = compare(
                 "s",

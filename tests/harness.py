@@ -247,7 +247,7 @@ class Kernel:
     def refusals(self, setup, *lines):
         """Runs each line on the cores, and returns the messages of their errors. Each equals any part of itself."""
         self.run(
-            f"%%tpu_train --out said\n{setup}\nsaid = []\n"
+            f"%%tpu_train --mode cores --out said\n{setup}\nsaid = []\n"
             + "".join(
                 f"try: {line}; said.append('no error')\nexcept (TypeError, ValueError) as e: said.append(str(e))\n"
                 for line in lines

@@ -85,12 +85,12 @@ def test_every_required_patch_applies(either):
 
 @on_xla
 def test_the_docs_list_every_patch(kernel):
-    kernel.run(
-        "%%tpu_train --cores 1x2\nnames = [p.attribute for p in sys.modules['tpu_magic.patching'].patches.values()]"
-    )
+    listing = "[p.attribute for p in sys.modules['tpu_magic.patching'].patches.values()]"
+    kernel.run(f"%%tpu_train --mode cores --cores 1x2\nnames = {listing}")
+    kernel.run(f"%%tpu_train --mode single\nin_single = {listing}")
     listed = re.findall(r"`([\w.*]+)`", (ROOT / "docs/patches.md").read_text())
     pattern = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in listed))
-    names = [name.removeprefix("_XLAC.") for name in kernel.value("names")]
+    names = [name.removeprefix("_XLAC.") for name in kernel.value("names + in_single")]
     assert len(names) > 50 and [name for name in names if not pattern.fullmatch(name)] == []
 
 

@@ -235,10 +235,10 @@ def add_run_flags(parser: Parser) -> None:
     add, time = parser.add_argument, _checked(parse_duration)
     add(
         "--mode",
-        choices=("auto", "cores", "once", "spmd"),
+        choices=("auto", "single", "cores", "once", "spmd"),
         default="auto",
-        help="cores: run on every core; once: run once and watch its spawns; spmd: one process drives all "
-        "chips; auto (default): choose from the code",
+        help="single: run code for one GPU once, and split each batch over the chips; cores: run on every core; "
+        "once: run once and watch its spawns; spmd: the code shards by itself; auto (default): choose from the code",
     )
     add("--cores", type=_checked(_shape), metavar="N|PxT|all", help="on a TPU, 1 or all; on the CPU, any")
     add(

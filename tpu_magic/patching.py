@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, cast
 
 import wrapt
 
@@ -29,6 +30,7 @@ class Feature(enum.Enum):
     TWO_CORES_A_PROCESS = "where two cores share a process"
     WATCHING = "to show a run's progress, and to name a hang early"
     REHEARSING = "to make virtual cores behave as a TPU does"
+    GPU_CODE = "to run code that was written for a GPU"
     SECRETS = "to pass Colab's Secrets to the cores"
 
 
@@ -60,6 +62,7 @@ class Patch:
 # By target: its wrapper, and the feature that requires it.
 Adapters = dict[str, tuple[Callable[..., Any], Feature | None]]
 patches: dict[tuple[str, Feature | None], Patch] = {}
+_WRAPPER_CODE: set[CodeType] = set()
 
 
 def substitute(target: str, make: Callable[[Any], Any], required_for: Feature | None) -> Callable[[], None]:
@@ -101,6 +104,14 @@ def wrap(target: str, wrapper: Callable[..., Any], required_for: Feature | None)
             return wrapper(original, *args, **kwargs)
 
         patched.__module__, patched.__qualname__ = target.split(":")
+        _WRAPPER_CODE.add(cast(FunctionType, patched).__code__)
         return patched
 
     return substitute(target, make, required_for)
+
+
+def unpatched(function: Any) -> Any:
+    """Without the wrappers that `wrap` has put around it."""
+    while getattr(function, "__code__", None) in _WRAPPER_CODE:
+        function = function.__wrapped__
+    return function

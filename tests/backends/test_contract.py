@@ -52,10 +52,12 @@ def assert_trained_as_on_one_cpu(kernel, steps, clip=None):
     assert kernel.value("weights(model)") == pytest.approx(kernel.value(f"on_one_cpu({steps}, {clip})"), abs=1e-5)
 
 
-@pytest.mark.parametrize("clip", [None, 0.5])
-def test_two_cores_train_and_predict_as_one_cpu_would(kernel, clip):
-    cell = kernel.run(f"%%tpu_train\n{PREPARE}{epochs(3, clip=clip)}found = tpu.predict(model, inputs[:31], 8)")
-    assert cell.stderr == "" and kernel.last("([core.steps for core in run.cores], run.warnings)") == ([6, 6], [])
+@pytest.mark.parametrize(("mode", "clip"), [("cores", None), ("cores", 0.5), ("auto", 0.5)])
+def test_two_cores_train_and_predict_as_one_cpu_would(kernel, mode, clip):
+    code = f"{PREPARE}{epochs(3, clip=clip)}found = tpu.predict(model, inputs[:31], 8)"
+    cell = kernel.run(f"%%tpu_train --mode {mode}\n{code}")
+    steps = [6] if (mode, kernel.device) == ("auto", "xla") else [6, 6]
+    assert cell.stderr == "" and kernel.last("([core.steps for core in run.cores], run.warnings)") == (steps, [])
     assert [step for step, _ in kernel.last("run.metrics['loss']")] == [1, 2, 3, 4, 5, 6]
     assert kernel.value("torch.allclose(found, model(inputs[:31]), atol=1e-5)")
     assert_trained_as_on_one_cpu(kernel, 6, clip)
@@ -128,26 +130,28 @@ def test_a_core_that_leaves_early_is_named_with_the_line_that_waits(kernel):
     assert (found.code, found.cores) == ("collective-mismatch", [1]) and "tpu.step(optimizer)" in found.message
 
 
-def test_steps_without_a_reduction_are_warned_of(kernel):
+def test_steps_without_a_reduction_fail_the_run(kernel):
     loop = "for x, y in [*loader] * 3:\n    model(x).sum().backward()\n    optimizer.step()"
-    kernel.run(f"%%tpu_train\n{PREPARE}{loop}")
-    assert "weights-diverged" in kernel.warnings()
+    _, found = kernel.fail(f"%%tpu_train --mode cores\n{PREPARE}{loop}")
+    assert found.code == "weights-diverged" and "in place of `optimizer.step()`" in found.fix
 
 
 def test_kept_cores_train_on_and_survive_a_typo_and_an_interrupt(kernel):
     once = "for x, y in loader:\n    F.mse_loss(model(x), y).backward()\n    tpu.step(optimizer)"
-    kernel.run(f"%%tpu_train --keep\n{PREPARE}{once}")
-    assert kernel.fail("%%tpu_train\nmodle")[1].code == "user-error"
-    kernel.run(f"%%tpu_train\n{once}")
+    kernel.run(f"%%tpu_train --mode cores --keep\n{PREPARE}{once}")
+    assert kernel.fail("%%tpu_train --mode cores\nmodle")[1].code == "user-error"
+    kernel.run(f"%%tpu_train --mode cores\n{once}")
     assert_trained_as_on_one_cpu(kernel, 4)
-    kernel.run("%%tpu_train\nmodel.bias.data.add_(1)")
+    kernel.run("%%tpu_train --mode cores\nmodel.bias.data.add_(1)")
     assert kernel.value("model.bias.item() - on_one_cpu(4)[-1]") == pytest.approx(1, abs=1e-4)
 
-    cell = kernel.start(f"%%tpu_train\nwhile True:\n    print('on')\n    {once.replace(chr(10), chr(10) + '    ')}")
+    cell = kernel.start(
+        f"%%tpu_train --mode cores\nwhile True:\n    print('on')\n    {once.replace(chr(10), chr(10) + '    ')}"
+    )
     kernel.until(lambda: "on" in cell.stdout, during=cell)
     kernel.manager.interrupt_kernel()
     assert "The cores are kept" in kernel.finish(cell).text
-    kernel.run("%%tpu_train\nboth = tpu.gather(weights(model))")
+    kernel.run("%%tpu_train --mode cores\nboth = tpu.gather(weights(model))")
     assert kernel.value("both[0] == both[1]")
 
 
@@ -182,7 +186,7 @@ def test_code_for_the_other_backend_is_refused_before_it_starts(kernel):
 
 
 def test_the_cores_divide_the_hosts_threads_unless_the_user_has_chosen(either):
-    cell = "%%tpu_train {}\nthreads = torch.get_num_threads()"
+    cell = "%%tpu_train --mode cores {}\nthreads = torch.get_num_threads()"
     either.run("os.environ.pop('OMP_NUM_THREADS', None)")
     either.run(cell.format("--cores 1"))
     whole = either.value("threads")
@@ -191,3 +195,16 @@ def test_the_cores_divide_the_hosts_threads_unless_the_user_has_chosen(either):
     either.run(f"%env OMP_NUM_THREADS={whole}")
     either.run(cell.format("--cores 2"))
     assert either.value("threads") == whole
+
+
+@pytest.mark.parametrize("mode", ["single", "cores"])
+def test_device_values_that_are_logged_with_no_step_between_are_all_plotted(either, mode):
+    loop = "with torch.no_grad():\n    for n in range(5): tpu.log(v=torch.ones(1).to(tpu.device) * n)"
+    either.run(f"%%tpu_train --mode {mode}\n{loop}")
+    assert [value for _, value in either.last("run.metrics['v']")] == [0, 1, 2, 3, 4]
+
+
+def test_a_data_loader_is_shared_out_with_its_options(either):
+    loader = "DataLoader(range(8), 4, collate_fn=lambda rows: torch.tensor(rows) * 10)"
+    either.run(f"%%tpu_train\nseen = tpu.gather([batch.tolist() for batch in tpu.loader({loader})])")
+    assert [sorted(a + b) for a, b in zip(*either.value("seen"), strict=True)] == [[0, 10, 20, 30], [40, 50, 60, 70]]

@@ -193,7 +193,7 @@ def test_each_kind_gets_its_fix(frame, error, expected, fix):
 )
 def test_a_runs_exception_goes_through_the_catalogue(kernel, line, expected, fix):
     setup = "model, x = tpu.replicate(nn.Linear(4, 4)), torch.ones(2, 4, device=tpu.device)"
-    _, found = kernel.fail(f"%%tpu_train\n{setup}\n{line}")
+    _, found = kernel.fail(f"%%tpu_train --mode cores\n{setup}\n{line}")
     assert found.code == expected and fix in found.fix and "line 3" in found.message
 
 

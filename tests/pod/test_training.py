@@ -12,7 +12,7 @@ torch.manual_seed(0)
 data = TensorDataset(torch.randn(64, 4), torch.randn(64, 1))
 model = nn.Linear(4, 1)
 """
-TRAIN = """%%tpu_train {flags}
+TRAIN = """%%tpu_train --mode cores {flags}
 model = tpu.replicate(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 loader = tpu.loader(data, batch_size=4, shuffle=True)
@@ -40,6 +40,23 @@ def test_two_hosts_of_two_cores_train_to_the_weights_of_one_host_of_four(pod, fo
     assert kept == ["best-000000.pt", "best-000001.pt", "checkpoint-000002.pt", "checkpoint-000003.pt"]
     pod.run("%tpu_setup --device cpu --cores 4")
     assert on_the_pod == pytest.approx(train(pod, best=", maximize='score'")[1], abs=1e-6)
+
+
+@only_xla
+def test_code_for_one_gpu_on_two_hosts_of_two(pod, folder):
+    code = """optimizer, outputs = torch.optim.SGD(model.to(DEVICE).parameters(), 0.1), []
+for x, y in DataLoader(data, 16, shuffle=True):
+    optimizer.zero_grad()
+    F.mse_loss(out := model(x.to(DEVICE)), y.to(DEVICE)).backward()
+    optimizer.step()
+    outputs += out.flatten().tolist()
+torch.save(model.state_dict(), "model.pt")"""
+    pod.run(DATA)
+    pod.run("%%tpu_train\n" + code.replace("DEVICE", "'cuda'"))
+    assert pod.last("run.mode") == "single" and pod.value("torch.load('model.pt')['bias'].item() == model.bias.item()")
+    ours = pod.value("outputs")
+    pod.run(DATA + code.replace("DEVICE", "'cpu'"))
+    assert ours == pytest.approx(pod.value("outputs"), abs=1e-5)
 
 
 def test_inputs_are_shared_on_each_host_and_results_come_from_core_0(pod):

@@ -109,8 +109,8 @@ def test_cores_that_ask_a_trial_for_different_things_do_not_get_each_others(kern
 
 def test_runs_are_listed_newest_first_with_their_results(kernel):
     assert kernel.value("tpu_magic.runs()") == []
-    kernel.run("%%tpu_train --name first\ntpu.log(a=2)\nx = 5")
-    kernel.fail("%%tpu_train\n1 / 0")
+    kernel.run("%%tpu_train --mode cores --name first\ntpu.log(a=2)\nx = 5")
+    kernel.fail("%%tpu_train --mode cores\n1 / 0")
     kernel.run("new, old = tpu_magic.runs()")
     assert kernel.value("new is tpu_magic.last_run(), new.status") == (True, "failed")
     assert kernel.value("old.name, old.metrics, old.results['x'], len(old.cores)") == ("first", {"a": [(0, 2)]}, 5, 2)

@@ -73,9 +73,9 @@ def test_a_death_is_reported_with_core_cause_and_line(kernel, layout, line, said
 
 
 def test_a_death_of_the_only_core_or_of_a_core_with_a_blocked_worker(kernel):
-    _, found = kernel.fail("%%tpu_train --cores 1\nimport ctypes\nctypes.string_at(0)")
+    _, found = kernel.fail("%%tpu_train --mode cores --cores 1\nimport ctypes\nctypes.string_at(0)")
     assert found.cores == [0] and "line 3:  ctypes.string_at(0)" in found.message
-    _, found = kernel.fail(f"""%%tpu_train
+    _, found = kernel.fail(f"""%%tpu_train --mode cores
 batches = iter(DataLoader(range(9), num_workers=1, collate_fn=lambda _: time.sleep(999)))
 if tpu.rank == 1:
     os._exit(7)
@@ -105,7 +105,7 @@ def test_asking_for_input_says_that_the_cores_have_none(kernel):
 
 @pytest.mark.parametrize(("then", "code"), [("pass", "tensorflow-conflict"), ("train()", "core-crashed")])
 def test_a_crash_is_named_after_a_warning_only_if_that_came_just_before(kernel, then, code):
-    _, found = kernel.fail(f"""%%tpu_train --cores 1
+    _, found = kernel.fail(f"""%%tpu_train --mode cores --cores 1
 def train():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
     while not os.path.exists(__import__("glob").glob(".tpu_magic/runs/*")[0] + "/core-0.log"):

@@ -201,7 +201,7 @@ def test_a_reset_ends_them_and_no_later_cell_complains(keeper):
 def test_they_end_with_the_kernel_or_the_extension(new_kernel, how):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 2")
-    kernel.run("%%tpu_train --keep\nimport subprocess\nchild = subprocess.Popen(['sleep', '999'])")
+    kernel.run("%%tpu_train --mode cores --keep\nimport subprocess\nchild = subprocess.Popen(['sleep', '999'])")
     assert len(kernel.workers()) >= 4
     if how == "unload":
         kernel.run("%unload_ext tpu_magic")

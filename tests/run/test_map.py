@@ -49,7 +49,7 @@ except tpu_magic.RunError as caught:
     )
     assert outcomes == ["'a'", "KeyError('<b>')", "core-crashed", "stall", "'b'", "core-crashed"]
     assert "4 of 6 items failed" in kernel.value("str(error)") and "&lt;b&gt;" in cell.html
-    assert "line 6:  if item" in cell.summary and "Item 3: Rescued from core 0, at step 0: model" in cell.summary
+    assert "line 6:  if item" in cell.summary and "Item 3: Rescued from the cell, at step 0: model" in cell.summary
     assert kernel.value("tpu_magic.last_run() is not None") and kernel.run("%%tpu_train\npass")
 
 

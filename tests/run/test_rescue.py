@@ -65,7 +65,7 @@ def test_a_core_that_is_behind_the_one_that_fails_may_catch_up(kernel):
 from tpu_magic.worker.seat import current, b
 class Late(torch.optim.SGD):
     def step(self):
-        while tpu.rank == 0 and n == 1 and not current().slot[b.STOP_AT]: time.sleep(0.001)
+        while tpu.rank == 0 and n == 2 and not current().slot[b.STOP_AT]: time.sleep(0.001)
         super().step()
 optimizer = Late(tpu.replicate(model).parameters(), 1.0)
 for n in range(3):

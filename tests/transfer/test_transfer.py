@@ -130,7 +130,7 @@ log.handlers[0].setFormatter(logging.Formatter("<%(levelname)s> %(message)s"))
 log.info("from the notebook")
 """)
     kernel.use_clock()  # while it stands still, a line waits for all cores
-    cell = kernel.run("%%tpu_train\nlog.debug('from a core')")
+    cell = kernel.run("%%tpu_train --mode cores\nlog.debug('from a core')")
     assert cell.stdout == "[cores 0-1] <DEBUG> from a core\n"
     assert (kernel.directory / "train.log").read_text() == "from the notebook\n" + "from a core\n" * 2
 

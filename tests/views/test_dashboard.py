@@ -71,7 +71,7 @@ raise ValueError("<script>alert(1)</script>")
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
 def test_tqdm_shows_on_the_dashboard_and_floods_nothing(kernel, module):
     kernel.run(f"from {module} import tqdm")
-    cell = kernel.start("""%%tpu_train
+    cell = kernel.start("""%%tpu_train --mode cores
 for batch in tqdm(DataLoader(range(50), num_workers=2), desc="<b>epoch"):
     time.sleep(0.02)
     while batch == 45 and not os.path.exists("go"):
@@ -92,7 +92,7 @@ def wait(*_):
 if tpu.rank == 1:
     list(DataLoader([0], collate_fn=wait))
 if tpu.rank == 2:
-    torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1).step()
+    torch.optim.SGD([nn.Parameter(torch.ones(1).cuda())], 0.1).step()
     wait()
 if tpu.rank:
     xm.all_reduce("sum", torch.ones(1).to(tpu.device), groups=[[1, 2, 3]])
@@ -104,7 +104,7 @@ if tpu.rank:
 
 
 def test_a_batch_run_gets_plain_lines_and_a_static_summary(kernel):
-    cell = kernel.start("%%tpu_train" + WAIT, attended=False)
+    cell = kernel.start("%%tpu_train --mode cores" + WAIT, attended=False)
     kernel.until(lambda: re.search(r"\[.* s\] cores 0-1 running \| 0 steps \| RAM", cell.stdout), during=cell)
     assert kernel.widgets == {}
     release(kernel, cell)
@@ -115,7 +115,7 @@ def test_terminal_ipython(tmp_path):
     (tmp_path / "cell.ipy").write_text(
         "%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2\n"
         f"{SESSION}.clock = float\n"  # it stands still, so a line waits for all cores
-        "get_ipython().run_cell_magic('tpu_train', '', 'print(\"hello\"); x = 5')\nprint('x is', x)"
+        "get_ipython().run_cell_magic('tpu_train', '--mode cores', 'print(\"hello\"); x = 5')\nprint('x is', x)"
     )
     environment = clean_environment(HARNESS_TAG=str(tmp_path))
     command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "cell.ipy"]
@@ -179,7 +179,7 @@ def test_hbm_shows_where_the_runtime_gives_it(tmp_path):
     assert "HBM" not in drawn() and "2.0 GiB of 16.0 GiB" in drawn(hbm_used=2**31, hbm_limit=2**34)
 
 
-STEPPER = "optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)\n"
+STEPPER = "optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1).cuda())], 0.1)\n"
 
 
 def test_a_spike_many_names_and_the_cores_spread_are_all_shown(kernel):
@@ -270,7 +270,7 @@ for epoch in range(10**5):
 
 
 def test_without_a_drawn_widget_the_status_is_a_plain_line_and_interrupt_is_brief(kernel):
-    cell = kernel.start("%%tpu_train\ntpu.log(score=3)\ntime.sleep(999)")
+    cell = kernel.start("%%tpu_train --mode cores\ntpu.log(score=3)\ntime.sleep(999)")
     kernel.until(lambda: re.search("cores 0-1 running.*score 3.*line 3", cell.text), during=cell)
     kernel.manager.interrupt_kernel()
     assert re.fullmatch(

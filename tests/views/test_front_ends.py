@@ -50,7 +50,7 @@ def fit(settings):
         tpu.step(optimizer)
 tpu_magic.map(fit, [{"lr": lr} for lr in (0.1, -1, 0.01, 0.001, 0.0001)])
 """
-DEBUG = """%%tpu_train --keep
+DEBUG = """%%tpu_train --mode cores --keep
 def step(x):
     breakpoint()
     return x.view(3, 3)

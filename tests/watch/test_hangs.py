@@ -102,7 +102,7 @@ if rank == "1":
 """)
     kernel.run("import slow_start")
     kernel.set_limits(startup=2)
-    _, found = kernel.fail("%%tpu_train --on-hang stop\nprint(slow_start)")
+    _, found = kernel.fail("%%tpu_train --mode cores --on-hang stop\nprint(slow_start)")
     assert (found.code, found.cores) == ("startup-timeout", [1])
     assert "slow_start.py, line 7:  time.sleep(999)" in found.message
 
@@ -187,7 +187,7 @@ total.item()
     assert (found.code, found.cores) == ("stall", [1]) and "core 0 waits for it" in found.message
 
 
-BACKGROUND = """%%tpu_train --on-hang stop {flags}
+BACKGROUND = """%%tpu_train --mode cores --on-hang stop {flags}
 from tqdm import tqdm
 # torch_xla raises in a thread whose tensor another thread's sync has taken, and the clock would then never start.
 turn = threading.RLock()
@@ -224,7 +224,9 @@ def test_a_background_thread_hides_no_hang(kernel, flags, fault, code):
 @pytest.mark.parametrize("poll", ["torch_xla.sync()", "print('waiting for', 'the file')"])
 def test_polling_is_no_progress(kernel, poll):
     kernel.set_limits(idle=2.5)
-    _, found = kernel.fail(f"%%tpu_train --on-hang stop\nwhile not os.path.exists('never'): {poll}; time.sleep(0.2)")
+    _, found = kernel.fail(
+        f"%%tpu_train --mode cores --on-hang stop\nwhile not os.path.exists('never'): {poll}; time.sleep(0.2)"
+    )
     assert (found.code, found.cores) == ("stall", [0, 1])
 
 

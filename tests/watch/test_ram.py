@@ -2,7 +2,7 @@ import re
 
 
 def test_the_ram_limit_warns_and_then_stops_naming_the_workers(kernel):
-    _, found = kernel.fail("""%%tpu_train --ram-limit 2GiB
+    _, found = kernel.fail("""%%tpu_train --mode cores --ram-limit 2GiB
 hoard = []
 def load(_):
     if len(hoard) < 50:

@@ -44,7 +44,7 @@ def test_a_random_sampler_has_one_order_for_all_cores_and_a_new_one_each_pass(ke
 
 @pytest.mark.parametrize("arguments", ["range(12), 1, sampler=RandomSampler(range(12))", "Stream(), 1, steps=6"])
 def test_a_pass_resumes_where_it_was(kernel, arguments):
-    cell = f"""%%tpu_train --retries 1
+    cell = f"""%%tpu_train --mode cores --retries 1
 from torch.utils.data import IterableDataset, RandomSampler
 class Stream(IterableDataset):
     def __iter__(self): return iter(range(100))
@@ -98,9 +98,10 @@ def test_bad_input(kernel):
         "tpu.loader(iter([0]), 1, True)",
         "list(tpu.loader(iter([]), 1))",
         "tpu.loader(DataLoader([0]), 1)",
+        "tpu.loader(DataLoader(range(9), 3))",
         "tpu.loader(range(3), 1, input_sharding=1)",
     )
     assert said == [
         *("is empty", "3 samples make no batch", "`steps` are", "leave out `shuffle`", "needs `steps=`"),
-        *("its own order", "no sample", "its `.dataset`", "--mode spmd"),
+        *("its own order", "no sample", "set them there", "a multiple of 2", "--mode spmd"),
     ]

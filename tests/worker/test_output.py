@@ -23,8 +23,8 @@ if tpu.rank == 2:
 
 
 def test_output_steps_and_ram_show_while_the_cell_runs(kernel):
-    cell = kernel.start("""%%tpu_train
-optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+    cell = kernel.start("""%%tpu_train --mode cores
+optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1).cuda())], 0.1)
 for _ in range(1234):
     optimizer.step()
 print("so far so good")
@@ -52,7 +52,7 @@ plt.show()
     assert sum("<th>column</th>" in bundle.get("text/html", "") for bundle in cell.displays) == 1
     assert sum(bundle.get("text/html") == "<b>bold</b>" for bundle in cell.displays) == 1
     assert sum("image/png" in bundle for bundle in cell.displays) == 1
-    assert cell.stdout == "[core 0] 42\n"
+    assert cell.stdout == "42\n"
 
 
 def test_a_million_lines_do_not_flood_the_notebook(kernel):
@@ -69,4 +69,4 @@ for _ in track(range(20), "counting", refresh_per_second=100):
 print("\x1b[?25l\x1b[2K\x1b[1A\x1b[31mred\x1b[0m")
 """)
     bar, coloured = cell.stdout.splitlines()
-    assert "100%" in bar and "\x1b" not in bar and coloured.endswith(" \x1b[31mred\x1b[0m")
+    assert "100%" in bar and "\x1b" not in bar and coloured == "\x1b[31mred\x1b[0m"

@@ -79,3 +79,21 @@ tpu.predict(abs, torch.ones(6, 1), 2)""")
     assert (
         f"core {stray} called tpu.gather" in found.message and f"core {1 - stray} called tpu.predict" in found.message
     )
+
+
+@pytest.mark.parametrize("mode", ["single", "cores"])
+def test_the_models_that_a_function_uses_are_in_eval_mode(kernel, mode):
+    kernel.run(f"""%%tpu_train --mode {mode}
+net, rows = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()).to(tpu.device), torch.randn(7, 2)
+found = tpu.predict(lambda batch: (net(batch[0]) + net(batch[0].flip(-1))) / 2, TensorDataset(rows), 3)""")
+    assert kernel.value("net.training, net[0].running_var.tolist()") == (True, [1, 1])
+    kernel.run("torch.testing.assert_close(found, (net.eval()(rows) + net(rows.flip(-1))) / 2)")
+
+
+def test_an_input_that_would_be_dropped_is_refused_with_the_function_to_write(kernel):
+    setup = "class Bert(nn.Module):\n    def forward(self, ids, mask=None): return ids\nids = torch.ones(4, 3)"
+    assert kernel.refusals(
+        setup,
+        "tpu.predict(Bert(), TensorDataset(ids, ids, ids[:, 0]), 2)",
+        "tpu.predict(Bert(), TensorDataset(ids, ids[:, 0]), 2)",
+    ) == ["lambda batch: model(batch[0], mask=batch[1])", "no error"]

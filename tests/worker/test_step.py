@@ -72,12 +72,11 @@ by_torch = [torch.rand(1, device=device).item() for device in ("cpu", tpu.device
 noise = tpu.gather((random.random(), np.random.beta(1, 1), *by_torch))
 seen = sum(tpu.gather(torch.cat(list(tpu.loader(torch.arange(8), 2, shuffle=True))).tolist()), [])
 """)
-    assert [a != b for a, b in zip(*kernel.value("noise"), strict=True)] == [bool(flags)] * 4
+    assert [a != b for a, b in zip(*kernel.value("noise"), strict=True)] == [bool(flags)] * 3 + [True]
     assert sorted(kernel.value("seen")) == list(range(8))
 
 
-def test_a_rate_that_differs_between_the_cores_is_reported(kernel):
+def test_a_rate_that_differs_between_the_cores_fails_the_run(kernel):
     kernel.run(SETUP)
-    kernel.run(LOOP.format(flags="", wrap="", clip=None).replace("lr=0.1", "lr=0.1 + tpu.rank"))
-    warning = kernel.warnings()["weights-diverged"]
-    assert "optimizer's lr" in warning.message and "tpu_magic.call" in warning.fix
+    _, found = kernel.fail(LOOP.format(flags="", wrap="", clip=None).replace("lr=0.1", "lr=0.1 + tpu.rank"))
+    assert found.code == "weights-diverged" and "optimizer's lr" in found.message and "tpu_magic.call" in found.fix

@@ -33,6 +33,8 @@ class Profile(Protocol):
     libraries: tuple[str, ...]
     # A cell that emits `ProbePassed` once it runs, has computed, and has reduced.
     probe: str
+    # Whether mode single can use more than one chip.
+    splits_batches: bool
 
     @property
     def guard(self) -> Guard: ...

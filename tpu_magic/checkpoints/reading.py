@@ -10,7 +10,7 @@ import torch
 
 from tpu_magic.checkpoints import shard_files, state
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _open(path: Path) -> dict[str, Any]:

@@ -132,6 +132,25 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "The code uses something that the TPU's backend does not have.",
             "write that line with other operations, or run it on a copy on the CPU.",
         ),
+        "gpu-only": (
+            "The code needs something that exists only for NVIDIA GPUs, such as a CUDA kernel.",
+            "use PyTorch's own operations in its place. The TPU's compiler fuses them by itself.",
+        ),
+        "not-on-device": (
+            "The optimizer steps on the host's CPU and never on the TPU, so the chips do nothing.",
+            'move the model and each batch with `.to(device)`, after `device = "cuda" if torch.cuda.is_available() '
+            'else "cpu"`. Inside a run, `cuda` means the TPU. To train on the CPU, use an ordinary cell.',
+        ),
+        "weights-diverged": (
+            "The cores should train one model, but their weights have drifted apart.",
+            "add `--mode single`, which runs the code once. In code for each core, start with `tpu.replicate(model)`, "
+            "step with `tpu.step(optimizer)`, and base a schedule or a choice of weights on a value from `tpu.gather`.",
+        ),
+        "same-data": (
+            "All cores train on the same batches and average their gradients, so together they do the work of one.",
+            "add `--mode single`, which splits each batch. In code for each core, take the batches from `tpu.loader`, "
+            "or give the DataLoader a `DistributedSampler`.",
+        ),
         "core-crashed": (
             "A training process died without raising an exception.",
             "run the cell again under `%%tpu_train`, which names the core and line. If it comes and goes, "
@@ -273,10 +292,6 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "A library lacks something that tpu_magic patches, so its release is one that we have not tested. A run "
             "that depends on the patch fails with this code, and any other goes on.",
             "install the release that the message names.",
-        ),
-        "weights-diverged": (
-            "The optimizer steps without a gradient reduction, so each core trains a different model.",
-            "use `tpu.step(optimizer)` or `xm.optimizer_step(optimizer)` in place of `optimizer.step()`.",
         ),
         "optimizer-detached": (
             "The optimizer has the parameters from before the model moved to the device, so nothing is trained.",

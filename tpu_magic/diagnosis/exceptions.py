@@ -2,7 +2,7 @@
 
 import re
 
-from tpu_magic.diagnosis.families import aftermath, device, frameworks, statuses
+from tpu_magic.diagnosis.families import aftermath, device, frameworks, gpu, statuses
 from tpu_magic.diagnosis.removed import removal_of
 from tpu_magic.diagnosis.rules import FRAME, Match, best_match, missing_name
 
@@ -15,6 +15,7 @@ _UNKNOWN_ON_THE_DEVICE = (
     "run one batch with the model and the data on the CPU. If it fails there too, torch says why; if not, the "
     "backend lacks something that this line uses, so write it in another way."
 )
+_PACKAGE = re.compile(r"-packages/(\w+)")
 _MOST_TEXT = 20_000
 
 
@@ -23,6 +24,8 @@ def explain_exception(headline: str, traceback: str, *, has_started: bool) -> tu
     lines = traceback.splitlines()
     # Not the source lines or the variables, which may hold any words.
     frames = [line for line in lines if FRAME.search(line) and not line.startswith("    ")]
+    if library := _gpu_library(headline, frames):
+        return "gpu-only", f"{library} needs an NVIDIA GPU, so {gpu.LIBRARIES[library]}"
     raised = "\n".join([*frames[-1:], headline[:_MOST_TEXT]])
     match = _match(raised, headline)
     if match and match.rule in (*device.RULES, *statuses.RULES):  # often the effect of an earlier one in the chain
@@ -39,6 +42,13 @@ def explain_exception(headline: str, traceback: str, *, has_started: bool) -> tu
         or (has_started and (rule.frame or rule in frameworks.RULES or headline.startswith("MemoryError")))
     )
     return "user-error" if is_own else rule.code, found.fix
+
+
+def _gpu_library(headline: str, frames: list[str]) -> str | None:
+    """One that is missing, or that the error has come from."""
+    places = [found[1] for frame in frames if (found := _PACKAGE.search(frame))]
+    names = [missing_name(headline).partition(".")[0] if "No module named" in headline else "", *places]
+    return next((name for name in names if name in gpu.LIBRARIES), None)
 
 
 def _match(text: str, headline: str) -> Match | None:

@@ -24,6 +24,7 @@ from enum import IntEnum
     BATCH,
     BATCHES,
     BATCH_SIZE,
+    SPLIT_ROWS,  # in mode single, of the largest batch for training, or else for evaluating
     SAMPLES,
     UNTRAINED_SAMPLES,  # of this pass, since its last step
     TRAINED_SAMPLES,
@@ -66,7 +67,7 @@ from enum import IntEnum
     HBM_USED,
     HBM_LIMIT,
     LEDGER,  # a ring of the ids of the latest collectives sent to the device
-) = range(57)
+) = range(58)
 
 # A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
 LEDGER_LENGTH = 4096

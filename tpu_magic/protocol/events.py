@@ -90,6 +90,41 @@ class Tuned(Event):
 
 
 @dataclass(frozen=True)
+class Adapted(Event):
+    """Something that was written for a GPU has been changed for the TPU. `what` is a clause for the summary."""
+
+    what: str
+
+
+@dataclass(frozen=True)
+class WeightsSampled(Event):
+    """Some values of weights that should be the same on all cores, after that many steps of that optimizer."""
+
+    optimizer: int
+    step: int
+    values: tuple[tuple[float, ...], ...]
+    is_reduced: bool
+    # The board's count of the collectives that an early read has made the device run twice.
+    reruns: int = 0
+
+
+@dataclass(frozen=True)
+class BatchSampled(Event):
+    """Checksums of what a core has trained on in a step that averaged gradients, and of the loss that it gave."""
+
+    step: int
+    data: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class ResultsSampled(Event):
+    """A checksum for each of a core's variables that the cell has made or trained."""
+
+    checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
 class BarMoved(Event):
     """A tqdm bar has moved, or without `progress`, closed."""
 

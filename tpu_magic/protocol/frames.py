@@ -34,8 +34,8 @@ Stack = tuple[Frame, ...]
 
 
 def is_ours(filename: str) -> bool:
-    # The second is the wrapper with which we keep our hooks out of torch.compile.
-    return filename.startswith(_OUR_PACKAGE) or filename.endswith("torch/_dynamo/eval_frame.py")
+    # Through the last two, we keep our hooks out of torch.compile, and torch calls `worker/cuda/mixing.py`.
+    return filename.startswith(_OUR_PACKAGE) or filename.endswith(("torch/_dynamo/eval_frame.py", "torch/overrides.py"))
 
 
 @functools.cache
@@ -45,6 +45,11 @@ def is_library(filename: str) -> bool:
         or "/site-packages/" in filename
         or "/dist-packages/" in filename
     )
+
+
+def is_users_code(frame: FrameType) -> bool:
+    """Also code that the user has given to `exec`."""
+    return frame.f_code.co_filename == "<string>" or not is_library(frame.f_code.co_filename)
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:

@@ -10,7 +10,9 @@ from tpu_magic.protocol.frames import Sources
 from tpu_magic.units import counted
 
 RETURN_VALUE = "return_value"
-Mode = Literal["cores", "once", "spmd"]
+Mode = Literal["single", "cores", "once", "spmd"]
+# In these, one process on each host drives all of its chips.
+ONE_PROGRAM = ("single", "spmd")
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,21 @@ class Sequel:
 
 
 @dataclass(frozen=True)
+class DeviceNames:
+    """What the notebook's source says about the variables, attributes and keys that hold its choice of a device."""
+
+    # Those that are set by asking for CUDA, or are used as a device.
+    devices: frozenset[str] = frozenset()
+    # Those that hold the answer to that question, and are used as a condition.
+    flags: frozenset[str] = frozenset()
+    # Those that are set to the CPU in so many words: variables, and then attributes, keys and arguments.
+    cpu_variables: frozenset[str] = frozenset()
+    cpu_parts: frozenset[str] = frozenset()
+    # Whether an earlier cell has asked for CUDA.
+    was_chosen_earlier: bool = False
+
+
+@dataclass(frozen=True)
 class Cell:
     """One piece of code for the cores of a launch, and what is to come of it."""
 
@@ -211,6 +228,11 @@ class Cell:
     # The strings and paths among its inputs. A pod's hosts get the files that they name.
     words: tuple[str, ...] = ()
     is_on_colab: bool = False
+    device_names: DeviceNames = DeviceNames()
+    # The names, attributes and imports in the user's code that the cell reaches.
+    identifiers: frozenset[str] = frozenset()
+    # Whether that code takes a core's part out of a tensor, as in `batch[rank::world_size]`.
+    slices_by_rank: bool = False
     # The platform's secrets that the notebook has fetched. A result that holds one is not written to disk.
     secrets: tuple[str, ...] = field(default=(), repr=False)
 

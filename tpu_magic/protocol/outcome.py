@@ -35,9 +35,11 @@ class Run:
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
     name: str | None = None
     results: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    # None if it ended before a mode was chosen.
+    mode: str | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"results": {}, **state})  # one that an earlier release has saved has none
+        vars(self).update({"results": {}, "mode": None, **state})  # one that an earlier release has saved lacks these
 
 
 class Button(Enum):

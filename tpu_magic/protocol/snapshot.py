@@ -104,6 +104,7 @@ class Core:
     is_paused: bool = False
     waits_for_lock: bool = False
     batches: int = 0
+    split_rows: int = 0
     # The next four are the board's.
     calls: int = 0
     collectives: int = 0

@@ -12,6 +12,7 @@ from tpu_magic.run.presenter import Presenter
 from tpu_magic.run.request import Packing, Request
 from tpu_magic.run.results_summary import disk_warning, rescue_facts, success_summary
 from tpu_magic.run.session import Session
+from tpu_magic.views.text import listed
 
 
 class HandOver:
@@ -31,6 +32,8 @@ class HandOver:
     ) -> None:
         """Makes `Run.results`, and after a clean end puts the wanted ones into the notebook."""
         run, is_clean = self._run, self._run.diagnosis is None
+        if harvest.adaptations:
+            self._facts.append(f"Adapted for the TPU: {'; '.join(harvest.adaptations)}.")
         run.results = results = harvest.results(packing.shipment, self._request.variables, memory, succeeded=is_clean)
         if results.listed():
             self._session.remember(run.id, results)
@@ -48,6 +51,9 @@ class HandOver:
             self.applied = applied.entries
             facts, warning = success_summary(run.id, results, applied, namespace, cell.results.names is not None)
             self._facts += facts
+            names = dict.fromkeys(name for at in applied.entries for name in results.manifest.entries[at].names)
+            if own := [name for name in names if harvest.differs_between_cores(name)]:
+                self._facts.append(f"These differ between the cores, and you have core 0's: {listed(own)}.")
             is_safe &= not applied.failed
             if warning and self._is_an_item and RETURN_VALUE in self.private:
                 warning = replace(warning, fix="return it from the function, since a map changes none of its inputs.")

@@ -40,12 +40,17 @@ class Harvest:
                 (self._folder / last.file).unlink()
         self.manifest = None
         self.steps_at_checkpoint = 0
+        self.adaptations: dict[str, None] = {}
+        self._checksums: dict[str, set[int]] = {}
         # About a resume that no step followed.
         self.nothing_left: e.NothingLeft | None = None
 
     @property
     def has_all(self) -> bool:
         return self.manifest is not None and self.manifest.is_complete
+
+    def differs_between_cores(self, name: str) -> bool:
+        return len(self._checksums.get(name, ())) > 1
 
     def absorb(self, event: e.Event) -> None:
         if isinstance(event, e.ResultsWritten):
@@ -55,6 +60,13 @@ class Harvest:
                 self._hollow = Manifest.from_json(event.manifest)
             case e.ResultsWritten() if not self.has_all:
                 self.manifest = Manifest.from_json(event.manifest)
+            case e.Adapted():
+                self.adaptations[event.what] = None
+            case e.Spawned():
+                self._checksums.clear()
+            case e.ResultsSampled():
+                for name, checksum in event.checksums.items():
+                    self._checksums.setdefault(name, set()).add(checksum)
             case e.NothingLeft() if event.has_optimizer or not self.nothing_left:
                 self.nothing_left = event
             case e.Checkpointed():

@@ -34,7 +34,7 @@ class KeptCores:
     def check(self, request: Request, layout: Layout, mode: Mode | None = None) -> None:
         """`mode` is the one that the code needs, once that is known."""
         job, options = self.launch.job, request.options
-        wanted = options.mode if options.mode != "auto" else job.mode if mode in (None, "cores") else mode
+        wanted = options.mode if options.mode != "auto" else job.mode if mode in (None, "single", "cores") else mode
         if options.cores and layout != job.layout:
             problem = f"--cores asks for {layout}, and {job.layout} are kept"
         elif wanted != job.mode:

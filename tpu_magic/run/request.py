@@ -6,7 +6,7 @@ import linecache
 import os
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO, cast
@@ -20,6 +20,7 @@ from tpu_magic.options import RunOptions
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
 from tpu_magic.run import vaults
+from tpu_magic.source.devices import device_names
 from tpu_magic.source.names import Reads, analyse
 from tpu_magic.source.usage import Usage
 from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
@@ -134,7 +135,8 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
         if not os.path.exists(filename) or "ipykernel" in filename or "ipython-input" in filename:
             text = "".join(linecache.getlines(filename))
             sources.cells.setdefault(filename, (notebook.label(text), text))
-    usage = Usage(names=set(shipment.references), required=set(shipment.references))
+    references = shipment.references
+    usage = Usage(names=set(references), required=set(references), mentioned=set(references))
     usage.required.update(value.__name__ for value in shipment.values.values() if type(value) is ModuleType)
     variables = request.variables
     known = {name: variables[name] for name in update.reached & variables.keys()} if update else {}
@@ -144,6 +146,7 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
         f"{v.__module__}.{v.__qualname__}" for v in shipment.values.values() if isinstance(v, FunctionType | type)
     }
     usage.add_held(shipment.functions - by_name)
+    usage.add_own_modules(_import_path(program))
     return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send), update, reads.may_assign)
 
 
@@ -165,6 +168,9 @@ def make_cell(request: Request, packing: Packing, results: str) -> Cell:
         seeds_each_core=options.seed_per_core,
         words=tuple(str(value) for value in packing.shipment.values.values() if _may_name_a_file(value)),
         is_on_colab=detect_platform(os.environ) == "Colab",
+        device_names=device_names(request.notebook.history, [source for _, source in packing.sources.cells.values()]),
+        identifiers=frozenset(packing.usage.identifiers),
+        slices_by_rank=packing.usage.slices_by_rank,
         secrets=tuple(vaults.fetched),
     )
 
@@ -175,12 +181,15 @@ def _may_name_a_file(value: Any) -> bool:
 
 def make_job(request: Request, packing: Packing, layout: Layout, profile: Profile) -> Job:
     """Raises RunError for code that the backend cannot run."""
-    mode = request.options.mode
-    profile.check_code(packing.usage, mode)
+    flag = request.options.mode
+    profile.check_code(packing.usage, flag)
+    mode = profile.mode(packing.usage, os.environ) if flag == "auto" else cast(Mode, flag)
+    if mode == "single" and not profile.splits_batches:
+        layout = replace(layout, processes=1, threads=1, hosts=1)
     # Code that sets variables may mean them for the imports that follow.
     sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
     return Job(
-        mode=profile.mode(packing.usage, os.environ) if mode == "auto" else cast(Mode, mode),
+        mode=mode,
         layout=layout,
         directory=os.getcwd(),
         path=_import_path(request.program),

@@ -50,6 +50,10 @@ from tpu_magic.watch.monitor import Decision, Monitor
 from tpu_magic.watch.traces import Traces
 
 _CHECKPOINTING = re.compile(r"checkpoint|\.epochs\(|Trainer")
+_ONE_CHIP = (
+    "TorchTPU cannot split a batch over chips, so this run uses one core of {}. To use all, train with `tpu.loader` "
+    "and `tpu.step`, or switch with `%tpu_setup --backend xla`."
+)
 
 
 class Runner:
@@ -249,10 +253,13 @@ class Runner:
         job = replace(job, lane=(self._lane.index, self._lane.count) if self._lane else None)
         if kept := self._kept:
             kept.check(self._request, self._layout, job.mode)
-            job = replace(job, mode=kept.launch.job.mode)
+            job = replace(job, mode=kept.launch.job.mode, layout=self._layout)
             cell = kept.follower.sequel(cell, self._request, packing, self._session.environment())
         elif options.keep and job.mode == "once":
             self._notices.append("In mode once, --keep keeps the cell's own variables. Each spawn starts new cores.")
+        if job.layout != self._layout:
+            self._notices.append(_ONE_CHIP.format(self._layout.cores))
+        self._layout, self.run.mode = job.layout, job.mode
         cell = replace(cell, is_last=not (options.keep or kept))
         return job, replace(cell, checkpoints=checkpoints, deadline=self._deadline)
 

@@ -123,7 +123,7 @@ def seed_generators(seed: int) -> None:
 
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def restore_random_states(states: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ _ATOMS = (
 )
 _DEVICES = ("xla", "tpu")
 _LIBRARY_DATA = {
-    "torch": ("Tensor", "dtype"),
+    "torch": ("Tensor", "dtype", "device"),
     "numpy": ("ndarray", "generic"),
     "pandas": ("DataFrame", "Series", "Index"),
     "polars": ("DataFrame", "Series"),
@@ -92,7 +92,7 @@ class CpuPickler(Pickler):
                 return _same, (value.detach().cpu(),)
             if not value.is_leaf:
                 return _same, (value.detach(),)
-        if isinstance(value, torch.device) and value.type in _DEVICES:
+        if isinstance(value, torch.device) and value.type in (*_DEVICES, "cuda"):
             return torch.device, ("cpu",)
         if is_model(value) and unwrapped(value) is not value:
             return _same, (unwrapped(value),)

@@ -1,5 +1,8 @@
 """The table of the cores, and where each one's time goes."""
 
+import math
+
+from tpu_magic.protocol.job import ONE_PROGRAM, Layout
 from tpu_magic.protocol.snapshot import Core, Snapshot, TimeSpent, ranks
 from tpu_magic.units import core_list, counted, size
 from tpu_magic.views import hosts, text
@@ -42,7 +45,7 @@ def table(scene: Scene, snapshot: Snapshot, *, is_over: bool) -> str:
         pairs = zip(snapshot.cores, phases, strict=True)
         phases = [phase if phase == "done" else "failed" if core.rank in blamed else "ended" for core, phase in pairs]
     everyone, rows = list(zip(snapshot.cores, phases, strict=True)), []
-    is_pod = snapshot.cores[0].host is not None and scene.heading.mode != "spmd"
+    is_pod = snapshot.cores[0].host is not None and scene.heading.mode not in ONE_PROGRAM
     shown = hosts.outliers(everyone, blamed) if is_pod and len(everyone) > _MOST_ROWS else everyone
     for core, phase in sorted(shown, key=lambda pair: pair[0].host or 0):
         name = h.plain(text.row_name(core, scene.heading))
@@ -60,10 +63,26 @@ def table(scene: Scene, snapshot: Snapshot, *, is_over: bool) -> str:
             row[h.Column("Progress", 190)] = h.plain(place)
         rows.append({**row, h.Column("Where the time goes", 300, grows=True): _time(core.time_spent)})
     html = h.wrapping_table(list(rows[0]), [list(row.values()) for row in rows])
+    if scene.heading.mode == "single" and scene.heading.layout.cores > 1:
+        return h.stack(html, _chips(scene.heading.layout, snapshot.cores[0].split_rows, phases[0]))
     if shown is everyone:
         return html
     note = h.faint(f"{len(shown)} of {len(everyone)} cores: the first, and those that stand out.")
     return h.stack(hosts.overview(everyone, blamed, _PHASE_COLOURS), html, note)
+
+
+def _chips(layout: Layout, rows: int, phase: str) -> str:
+    """All run the one program, each on its own rows of a batch. Neighbours share them if the rows do not divide."""
+    count, lines = math.gcd(rows, layout.cores), []
+    for chip in range(min(layout.cores, _MOST_ROWS)):
+        part, each = chip * count // layout.cores, rows // count
+        share = f"row {part}" if each == 1 else f"rows {part * each:,} to {(part + 1) * each - 1:,}"
+        parts = [(part / count, "transparent"), (1 / count, h.BLUE)]
+        work = f"{h.stacked(parts, 60)} <small>{share} of {rows:,}</small>" if rows else h.faint("not split yet")
+        lines.append([f"chip {chip}", h.dot(phase, _PHASE_COLOURS[phase]), work])
+    columns = [h.Column("", 72), h.Column("Phase", 165), h.Column("Its share of a batch", 220, grows=True)]
+    rest = [h.faint(f"{_MOST_ROWS} of {layout.cores} chips.")] if layout.cores > _MOST_ROWS else []
+    return h.stack(h.wrapping_table(columns, lines), *rest)
 
 
 def _ram(snapshot: Snapshot, core: Core, is_over: bool) -> str:

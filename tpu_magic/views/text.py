@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from tpu_magic.protocol.frames import user_line
+from tpu_magic.protocol.job import ONE_PROGRAM
 from tpu_magic.protocol.snapshot import Alarm, Core, Progress, Snapshot, named
 from tpu_magic.protocol.traces import Trace
 from tpu_magic.units import counted, duration, size
@@ -29,7 +30,7 @@ def opening(scene: Scene) -> str:
 
 
 def row_name(core: Core, heading: Heading) -> str:
-    if heading.mode == "spmd":
+    if heading.mode in ONE_PROGRAM:
         return counted(heading.layout.cores, "device") if core.host is None else f"host {core.host}"
     return "the cell" if core.rank is None else f"core {core.rank}"
 

@@ -22,6 +22,7 @@ from tpu_magic.watch.pace import find_straggler
 from tpu_magic.watch.picture import Picture
 from tpu_magic.watch.plots import PlotWatch
 from tpu_magic.watch.ram_guard import check_ram, explain_ram
+from tpu_magic.watch.replicas import ReplicaWatch
 from tpu_magic.watch.traces import Traces
 from tpu_magic.watch.verdict import grouped_stacks, judge
 
@@ -74,7 +75,7 @@ class Monitor:
         self.snapshot = self.picture.snapshot(self._report)
         self._decision = Decision([])
         self._fuses = Fuses(lambda *fault: self._tell(e.Faulted(*fault)))
-        self._plots = PlotWatch()
+        self._plots, self._replicas = PlotWatch(), ReplicaWatch()
         self._alarms = AlarmClock(job.limits.unanswered)
         self._now, self._elapsed, self._look_at = now, 0.0, _LOOK_EVERY
         self._has_stacks, self._steps = False, 0
@@ -167,6 +168,11 @@ class Monitor:
             match event:
                 case e.Checkpointed() | e.SavesInTime():
                     self._has_checkpoint = True
+                case e.Spawned():
+                    self._replicas.start_anew()
+                case e.WeightsSampled() | e.BatchSampled() | e.Tuned():
+                    if fault := self._fuses.call("comparing the cores", self._compare, slot, event):
+                        return Ending("failed", fault)
                 case e.DebuggerLeft(has_quit=True):
                     return self._stopped("the debugger's `quit`", Button.STOP)
                 case e.CellEnded():
@@ -189,6 +195,14 @@ class Monitor:
                 case e.HostLost():
                     return Ending("failed", failures.from_lost_host(self.picture, layout.host_of(slot), event))
         return self._finished() if len(self._ended) == self._job.runners else None
+
+    def _compare(self, slot: int, event: e.WeightsSampled | e.BatchSampled | e.Tuned) -> Diagnosis | None:
+        rank = self.picture.rank(slot) or 0
+        if isinstance(event, e.WeightsSampled):
+            return self._replicas.compare_weights(rank, event)
+        if isinstance(event, e.BatchSampled):
+            return self._replicas.compare_batches(rank, event, self._job.layout.cores)
+        return self._replicas.compare_settings(event)
 
     def _is_done(self, host: int, pid: int) -> bool:
         """Whether that is the host's job process, and through with its work."""

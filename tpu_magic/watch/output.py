@@ -7,10 +7,11 @@ from tpu_magic.protocol.report import SlotReport
 from tpu_magic.watch.lines import Line, Merger, Splitter
 
 STREAMS = ("stdout", "stderr")
-# What TorchTPU's native code, gloo and DDP write in every healthy run.
+# What TorchTPU's native code, gloo, DDP and XLA's partitioner write in every healthy run.
 _NOISE = re.compile(
     r"WARNING: All log messages before absl::InitializeLog|E0000 .* library_matcher\.h:\d+\] Unsupported fusion type"
     r"|\[Gloo\] Rank \d+ is connected to|.* Warning: Time stats are currently only collected for CPU and CUDA"
+    r"|.* GSPMD sharding propagation is going to be deprecated"
 )
 
 

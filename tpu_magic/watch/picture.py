@@ -39,7 +39,8 @@ class Picture:
 
     def rank(self, slot: int) -> int | None:
         if (slot := slot % len(self.trackers)) in self._bodies:
-            return self.layout.host_of(slot) if self._mode == "spmd" else None
+            is_ranked = self._mode == "spmd" or (self._mode == "single" and self.layout.hosts > 1)
+            return self.layout.host_of(slot) if is_ranked else None
         counters = self.trackers[slot].slot
         return counters[b.RANK] if counters[b.STAGE] else slot
 

@@ -196,6 +196,7 @@ class Tracker:
             is_paused=bool(slot[b.PAUSED]),
             waits_for_lock=bool(reading and reading.waits_for_lock),
             batches=slot[b.BATCHES],
+            split_rows=slot[b.SPLIT_ROWS],
             calls=slot[b.CALLS],
             collectives=slot[b.COLLECTIVES],
             reruns=slot[b.RERUNS],

@@ -7,11 +7,14 @@ from typing import Any
 
 from tpu_magic.checkpoints.settings import settings_of
 from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import RunError
 from tpu_magic.machine.files import text_of
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame, quoted
 from tpu_magic.transfer.models import parameters_of
+from tpu_magic.units import counted
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat
 
 _DETACHED = (
@@ -22,6 +25,8 @@ REPEATS = 3
 _COMPILE_WINDOW, _COMPILING_STEPS, _COMPILING_SYNCS = 12, 7, 10
 _PACE_WINDOW = 9
 _EARLY_STEPS = 100
+# A short fit on the host, such as of a scaling constant, may come before the training.
+_STEPS_ON_THE_HOST, _SECONDS_ON_THE_HOST = 20, 30
 
 
 def _queued_ns() -> int:
@@ -32,13 +37,13 @@ def _queued_ns() -> int:
 class StepAdvisor:
     """One core's, on either backend. The hooks tell it of each step."""
 
-    has_compiled_reduction = False
-
     def __init__(self, seat: Seat) -> None:
         self._seat, self._is_on_device = seat, seat.runtime.is_on_device
         self._given: set[str] = set()
         self._compiled_in: deque[tuple[str, int]] = deque(maxlen=_COMPILE_WINDOW)
-        self._reductions_seen: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._met: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Until an optimizer has stepped on the device: how many steps there were on the host, and when the first.
+        self._has_trained_on_device, self._host_steps, self._first_host_step = False, 0, 0.0
         self._paces: list[int] = []
         self._stepped_at = self._steps_for_nothing = self._reductions_at_step = 0
         self._queued = _queued_ns()
@@ -53,6 +58,8 @@ class StepAdvisor:
     def after_step(self, optimizer: Any) -> None:
         if self._seat.slot[b.STEPS] < _EARLY_STEPS:
             self._check_attached(optimizer)
+        if not self._has_trained_on_device:
+            self._check_on_device(optimizer)
         if self._seat.world_size == 1:
             return
         now = time.monotonic_ns()
@@ -64,15 +71,13 @@ class StepAdvisor:
             delay, self._queued = (queued - self._queued) // _PACE_WINDOW, queued
             self._seat.slot[b.OWN_STEP_NS] = max(1, sorted(self._paces)[_PACE_WINDOW // 2] - delay)
             self._paces.clear()
-        if optimizer not in self._reductions_seen:
+        if optimizer not in self._met:
             self._tell_settings(optimizer)
         self._reductions_at_step = self.reductions
-        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
-            self._check_reduced(optimizer)
 
     def _tell_settings(self, optimizer: Any) -> None:
         """The kernel compares them between the cores."""
-        self._reductions_seen[optimizer] = (0, 0)
+        self._met.add(optimizer)
         if self.reductions > self._reductions_at_step:
             settings = settings_of({"optimizer": optimizer})
             self._seat.emit(e.Tuned(self._seat.slot[b.STEPS], settings))
@@ -84,19 +89,30 @@ class StepAdvisor:
             if self._steps_for_nothing == REPEATS:
                 self._warn("optimizer-detached", _DETACHED, self._seat.caller())
 
+    def _check_on_device(self, optimizer: Any) -> None:
+        """With a loss on the device, the optimizer is either detached, or offloaded on purpose."""
+        seat = self._seat
+        has_spawned = seat.is_body and seat.shared.board.slots[0][b.STEPS] > 0
+        if has_spawned or seat.scalars.has_loss or any(map(self._is_on_device, parameters_of(optimizer))):
+            self._has_trained_on_device = True
+            return
+        self._host_steps, self._first_host_step = self._host_steps + 1, self._first_host_step or time.monotonic()
+        is_slow = self._host_steps >= REPEATS and time.monotonic() - self._first_host_step > _SECONDS_ON_THE_HOST
+        if is_slow or self._host_steps >= _STEPS_ON_THE_HOST:
+            raise self._not_on_device()
+
+    def _not_on_device(self) -> RunError:
+        message = f"The optimizer has made {counted(self._host_steps, 'step')} on the host's CPU, and none on the TPU."
+        return RunError(finding("not-on-device", message))
+
     def close(self) -> None:
         """At the end of the core's code, for what a short run has had no time to show."""
+        if self._host_steps and not self._has_trained_on_device and not self._seat.last_error:
+            raise self._not_on_device()
+        if not self._seat.last_error:
+            self._seat.state(Replicas).close()
         if REPEATS > self._steps_for_nothing >= self._seat.slot[b.STEPS] > 0:
             self._warn("optimizer-detached", _DETACHED, None)
-
-    def _check_reduced(self, optimizer: Any) -> None:
-        """A sharded model reduces too, by reduce_scatter."""
-        before, bare = self._reductions_seen.get(optimizer, (0, 0))
-        bare = bare + 1 if before == self.reductions else 0
-        self._reductions_seen[optimizer] = (self.reductions, bare)
-        if bare == 2 and not self.has_compiled_reduction and any(map(self._is_on_device, parameters_of(optimizer))):
-            message = "The optimizer steps without a gradient reduction, so each core trains a different model."
-            self._warn("weights-diverged", message, self._seat.caller())
 
     def note_compile(self, syncs: int = 0) -> None:
         steps = self._seat.slot[b.STEPS]

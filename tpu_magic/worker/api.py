@@ -60,21 +60,24 @@ class Tpu:
     def replicate(self, model: Any) -> Any:
         """Moves the model to this core's device and gives it core 0's weights. Call it on every core."""
         seat = _seat("replicate")
-        from tpu_magic.worker.predicting import Replicas
+        from tpu_magic.worker.replicas import Replicated
 
-        seat.state(Replicas).append(weakref.ref(seat.runtime.replicate(model, seat.world_size)))
+        seat.state(Replicated).append(weakref.ref(seat.runtime.replicate(model, seat.world_size)))
         return model
 
-    def loader(self, dataset: Any, batch_size: int, shuffle: bool = False, **dataloader_options: Any) -> Any:
+    def loader(
+        self, dataset: Any, batch_size: int | None = None, shuffle: bool = False, **dataloader_options: Any
+    ) -> Any:
         """This core's share of the data, prefetched to the device, in the same number of batches on all.
 
-        It takes a dataset or a stream. Beside DataLoader's options there are `steps`, the batches in one pass,
-        and under SPMD `input_sharding`.
+        It takes a dataset or a stream, and `batch_size` is one core's. It also takes a DataLoader, whose own
+        `batch_size` is that of all cores together. Beside DataLoader's options there are `steps`, the batches in one
+        pass, and under SPMD `input_sharding`.
         """
         seat = _seat("loader")
-        from tpu_magic.worker.loader import ShardedLoader
+        from tpu_magic.worker.loader import make_loader
 
-        return ShardedLoader(seat, dataset, batch_size, shuffle, dataloader_options)
+        return make_loader(seat, dataset, batch_size, shuffle, dataloader_options)
 
     def step(self, optimizer: Any, clip: float | None = None) -> None:
         """Averages the gradients, clips their norm, steps, zeroes them and ends the graph. Call it on every core."""
@@ -110,7 +113,8 @@ class Tpu:
     def predict(self, function: Any, dataset: Any, batch_size: int, **loader_options: Any) -> Any:
         """The outputs for every sample, in the dataset's order, on the CPU. Call it on every core.
 
-        A model gets a tuple's first item or a dict's keywords, in eval mode. Any other function gets the batch.
+        A model gets a tuple's first item or a dict's keywords. Any other function gets the batch. The models that it
+        uses are in eval mode.
         """
         seat = _seat("predict")
         from tpu_magic.worker.predicting import predict

@@ -283,6 +283,8 @@ class Checkpoints:
 
     def _restore_core(self, cores: list[dict[str, Any]]) -> None:
         seat = self._seat
+        if seat.job.mode == "single" and len(cores) == seat.job.layout.cores:
+            cores = cores[:1]  # the whole batches are the same as on that many cores
         if len(cores) != seat.world_size:
             return seat.notify(
                 "The checkpoint is from another number of cores, so random state and data order start anew."

@@ -3,12 +3,9 @@
 import os
 from collections.abc import Callable
 
-import torch
-
 from tpu_magic.machine.processes import proportional_size
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
-from tpu_magic.transfer.ambient import seed_generators
 from tpu_magic.worker.agent import publish_compiles
 from tpu_magic.worker.background import Background
 from tpu_magic.worker.debugger import Debugger
@@ -18,6 +15,7 @@ from tpu_magic.worker.output import redirect
 from tpu_magic.worker.program import install_main
 from tpu_magic.worker.seat import Seat, take_seats
 from tpu_magic.worker.secrets import tell_secrets
+from tpu_magic.worker.seeding import seed_at_the_start
 from tpu_magic.worker.series import Series
 
 
@@ -30,23 +28,10 @@ def take_over_process(seats: list[Seat]) -> None:
     install_main()
 
 
-def _seed(seat: Seat) -> None:
-    sequel = seat.cell.sequel
-    if sequel and not (sequel.surroundings.is_reseeded or seat.cell.seed is not None or seat.cell.seeds_each_core):
-        return  # kept cores go on with their own random numbers
-    host, device = seat.cell.seed, seat.cell.device_seed
-    if seat.cell.seeds_each_core and seat.world_size > 1:
-        # Without a seed, all cores have the notebook's random state, and so draw the same number here.
-        host = device = hash((int(torch.randint(2**31, ())) if host is None else host, seat.rank)) % 2**32
-    if host is not None:
-        seed_generators(host)
-    if device is not None and seat.runtime.is_started():
-        seat.runtime.set_device_seed(device)
-
-
-def run_user_code(seat: Seat, run: Callable[[], None], deliver: Callable[[], None]) -> None:
+def run_user_code(seat: Seat, run: Callable[[], None], deliver: Callable[[], None], body: Seat | None = None) -> None:
+    """`body` is the cell that has spawned this core."""
     check_imported_libraries(seat)
-    _seed(seat)
+    seed_at_the_start(seat, body)
     # Starting together keeps one core from drawing random numbers while its sibling thread still seeds.
     if seat.exchange:
         seat.slot[b.WAIT] = b.IN_COLLECTIVE

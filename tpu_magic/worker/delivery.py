@@ -15,6 +15,7 @@ from tpu_magic.transfer.result_pickler import Context
 from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.selection import Selection, models_in
 from tpu_magic.transfer.store import Entry, Manifest, Sink
+from tpu_magic.worker.cuda.variables import DeviceVariables
 from tpu_magic.worker.seat import Seat
 from tpu_magic.worker.secrets import known_secrets
 from tpu_magic.worker.shards import Shards
@@ -67,7 +68,7 @@ class Delivery:
 
     def _manifest(self) -> Manifest:
         seat = self._seat
-        core = None if seat.is_body and seat.job.mode == "once" else seat.rank
+        core = None if seat.is_body and seat.job.mode in ("once", "single") else seat.rank
         steps = seat.slot[b.STEPS] + (seat.shared.board.slots[0][b.STEPS] if seat.is_body else 0)
         return Manifest(core=core, step=steps, is_mid_step=bool(seat.slot[b.IN_STEP]))
 
@@ -82,6 +83,7 @@ class Delivery:
             if self._is_done or self.selection is None:
                 return
             seat, manifest = self._seat, self._manifest()
+            seat.state(DeviceVariables).to_the_host()
             is_rescue = locals_too is not None
             whole = seat.state(Shards).whole(at_one_step=is_rescue)
 
@@ -126,7 +128,8 @@ class Delivery:
                 hollow.add(id(optimizer))
         manifest = self._manifest()
         names = {id(unwrapped(value)): name for name, value in list(self.selection.namespace.items())}
-        with self._disk(manifest, f"hollow-{series}-{os.urandom(2).hex()}") as disk:
+        label = f"hollow-{series}-{os.urandom(2).hex()}"
+        with self._seat.state(DeviceVariables).on_the_host(), self._disk(manifest, label) as disk:
             writer = ResultWriter(context_for(self._seat, self.selection, hollow=frozenset(hollow)), disk, manifest)
             writer.add_definitions()
             for keyword, value in sorted(objects.items(), key=lambda item: not is_model(item[1])):

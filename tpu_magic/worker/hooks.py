@@ -15,10 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Cell
+from tpu_magic.worker.cuda.devices import unfuse
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.loops import look_ahead
 from tpu_magic.worker.missing_patches import check_calling_libraries
 from tpu_magic.worker.orders import Orders
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
 
 _wraps_another: dict[type, bool] = {}
@@ -41,8 +43,12 @@ def _note_ddp(initialize: Callable[..., None], wrapper: Any, *args: Any, **kwarg
         _ddp_wrappers.add(wrapper)
 
 
+def _inside_ddp() -> set[int]:
+    return {id(parameter) for wrapper in _ddp_wrappers for parameter in wrapper.parameters()}
+
+
 def outside_ddp(parameters: list[Any]) -> list[Any]:
-    averaged = {id(parameter) for wrapper in _ddp_wrappers for parameter in wrapper.parameters()}
+    averaged = _inside_ddp()
     return [parameter for parameter in parameters if id(parameter) not in averaged]
 
 
@@ -65,6 +71,7 @@ def _begin_step(optimizer: Any, *_: Any) -> None:
 def _move_state_to_the_device(seat: Seat, optimizer: Any) -> None:
     """An optimizer from the notebook has its state on the CPU, and moving its model does not move that."""
     for group in optimizer.param_groups:
+        unfuse(group)
         for parameter in filter(seat.runtime.is_on_device, group["params"]):
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
@@ -85,6 +92,7 @@ def _count_step(optimizer: Any, after_step: Callable[[Seat, Any], None]) -> None
         slot[b.STEPS] += 1
         slot[b.TRAINED_SAMPLES] += slot[b.UNTRAINED_SAMPLES]
         slot[b.UNTRAINED_SAMPLES] = 0
+        seat.fuses.call("comparing the cores", seat.state(Replicas).after_step, optimizer, _inside_ddp)
         after_step(seat, optimizer)
         if time.monotonic() >= seat.look_ahead_at:
             seat.fuses.call("reading the loops", look_ahead, seat)
@@ -99,7 +107,8 @@ def _backward(original: Callable[..., None], self: Any, *args: Any, **kwargs: An
         # A retained graph would keep its activations alive, and they would become outputs.
         retained = (args or kwargs) and (any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph"))
         site = (caller.f_code.co_filename, caller.f_lasti)
-        current().scalars.hold_loss(site, self.detach() if retained else self)
+        current().scalars.hold_loss(site, loss := self.detach() if retained else self)
+        current().state(Replicas).note_loss(loss)
 
 
 def fetch_batch(seat: Seat, fetch: Callable[..., Any], *args: Any) -> Any:
@@ -135,6 +144,7 @@ def count_batch(seat: Seat) -> None:
 def begin_pass(seat: Seat, loader: Any) -> None:
     seat.slot[b.BATCH] = seat.slot[b.UNTRAINED_SAMPLES] = 0
     seat.slot[b.BATCH_SIZE] = _batch_size(loader)
+    seat.state(Replicas).note_pass(loader)
     try:
         seat.slot[b.BATCHES] = len(loader)
     except Exception:  # of unknown length, which datasets say with any error
@@ -147,10 +157,13 @@ def _next_from_host(fetch: Callable[[Any], Any], self: Any) -> Any:
     is_prefetched = seat.slot[b.WAIT] == b.FOR_DATA or not seat.is_own_thread()
     if is_prefetched or torch.utils.data.get_worker_info():
         seat.slot[b.TICKS] += seat.slot[b.WAIT] == b.FOR_DATA or seat.is_foreground()
-        return fetch(self)
+        batch = fetch(self)
+        seat.state(Replicas).note_fetch(self._num_workers)
+        return batch
     if self._num_yielded == 0:
         begin_pass(seat, self)
     batch = fetch_batch(seat, fetch, self)
+    seat.state(Replicas).note_fetch(self._num_workers)
     count_batch(seat)
     seat.slot[b.BATCH] = self._num_yielded
     return batch

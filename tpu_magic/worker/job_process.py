@@ -16,6 +16,7 @@ from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Job
 from tpu_magic.transfer.moves import follow_moves
+from tpu_magic.worker import cuda, initial_weights, seeding
 from tpu_magic.worker.agent import start_agent
 from tpu_magic.worker.bars import install_bars
 from tpu_magic.worker.cells import run_cells
@@ -41,6 +42,7 @@ _forking = threading.RLock()
 
 def prepare(runtime: Runtime) -> None:
     """Once, in the launcher, so that libraries imported later see the watched calls."""
+    cuda.install()  # first, so that the backend's hooks see the user's code as their caller
     runtime.install()
     install_bars()
     replace_ipythons_display()
@@ -49,6 +51,8 @@ def prepare(runtime: Runtime) -> None:
     catch_breakpoints()
     sleep_in_slices()
     follow_moves()
+    seeding.install()
+    initial_weights.install()
     install_forwarding()
     forward_vaults()
     wrap("os:fork", _fork_in_turn, Feature.TWO_CORES_A_PROCESS)
@@ -81,6 +85,8 @@ def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_
         else:
             if job.mode == "spmd":
                 runtime.start_spmd(body)
+            elif job.mode == "single":
+                runtime.start_single(body)
             run_cells(body)
     wait_for_programs(body)
 

@@ -7,12 +7,18 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.positions import Position, Positions
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.seeding import Seeds
 from tpu_magic.worker.shares import Dealing, IndexedShare, StreamShare
+
+_OPTIONS = (
+    *("collate_fn", "drop_last", "generator", "num_workers", "prefetch_factor", "persistent_workers"),
+    *("timeout", "worker_init_fn", "multiprocessing_context"),
+)
 
 
 def positive(value: Any, needs: str) -> int:
@@ -26,8 +32,6 @@ def is_indexed(dataset: Any) -> bool:
 
 
 def _share(seat: Seat, dataset: Any, dealing: Dealing, shuffle: bool, options: dict[str, Any]) -> Any:
-    if isinstance(dataset, DataLoader):
-        raise TypeError("tpu.loader takes a dataset or a stream, not a DataLoader. Pass its `.dataset`.")
     if options.pop("batch_sampler", None) is not None:
         raise TypeError("tpu.loader makes each core's batches itself; pass `sampler=` in place of `batch_sampler`.")
     if is_indexed(dataset):
@@ -41,16 +45,48 @@ def _share(seat: Seat, dataset: Any, dealing: Dealing, shuffle: bool, options: d
     return StreamShare(dataset, dealing, options)
 
 
+def whole_batch(seat: Seat, batch_size: int) -> int:
+    """What this process loads, for a size that is given for each core. In mode single it loads for all."""
+    return batch_size * (seat.job.layout.cores if seat.job.mode == "single" else 1)
+
+
+def make_loader(seat: Seat, source: Any, batch_size: Any, shuffle: bool, options: dict[str, Any]) -> Any:
+    if not isinstance(source, DataLoader):
+        batch_size = positive(batch_size, "tpu.loader needs the samples in one core's batch, such as 32")
+        return ShardedLoader(seat, source, whole_batch(seat, batch_size), shuffle, options)
+    if batch_size is not None or shuffle or options.keys() - {"input_sharding"}:
+        raise TypeError("tpu.loader takes the batch size and the options from the DataLoader, so set them there.")
+    if seat.world_size == 1:
+        return seat.runtime.prefetching(source, options.get("input_sharding"))
+    return ShardedLoader(seat, source.dataset, *_settings_of(source, seat.world_size))
+
+
+def _settings_of(loader: Any, cores: int) -> tuple[int, bool, dict[str, Any]]:
+    """One core's batch size, whether to shuffle, and the options."""
+    if loader.batch_size is None:
+        raise TypeError("tpu.loader makes each core's batches itself, so its DataLoader needs a `batch_size`.")
+    sampler, size = loader.sampler, loader.batch_size
+    if not isinstance(sampler, DistributedSampler):
+        if size % cores:
+            raise ValueError(f"A batch of {size} cannot be divided among {cores} cores. Use a multiple of {cores}.")
+        size //= cores
+    options = {name: getattr(loader, name) for name in _OPTIONS}
+    is_shuffled = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
+    if not (is_shuffled or type(sampler) is SequentialSampler or isinstance(loader.dataset, IterableDataset)):
+        options["sampler"] = sampler
+    return size, is_shuffled, options
+
+
 class ShardedLoader:
     """What `tpu.loader` returns."""
 
     def __init__(self, seat: Seat, dataset: Any, batch_size: int, shuffle: bool, options: dict[str, Any]) -> None:
-        batch_size = positive(batch_size, "tpu.loader needs the samples in one core's batch, such as 32")
         if (steps := options.pop("steps", None)) is not None:
             steps = positive(steps, "tpu.loader's `steps` are the batches in one pass, such as 1000")
         self._seat, self.dataset, self.batch_size = seat, dataset, batch_size
         own = options.pop("generator", None)
         self._given_seed = own.initial_seed() % 2**32 if own else seat.cell.seed
+        self._follows_the_cells_seed = own is None
         # Its own generator: the prefetching thread would draw from the global one at a random moment.
         options["generator"] = self._generator = torch.Generator()
         dealing = Dealing(seat.rank, seat.world_size, batch_size, options.pop("drop_last", False), steps)
@@ -63,11 +99,26 @@ class ShardedLoader:
                 f"With drop_last, {share.samples} samples make no batch: a step takes {dealing.round}. "
                 "Lower batch_size, or leave drop_last out."
             )
+        self._seeding = self._agree_on_the_cells_seed() if shuffle else self._cells_seed()
         self._on_device = seat.runtime.prefetching(share, sharding)
         self._positions = seat.state(Positions)
-        self._origin: str = self._positions.origin(f"{share.samples}/{batch_size}/{shuffle}")
+        self._origin: str = self._positions.origin(f"{share.samples}/{batch_size // whole_batch(seat, 1)}/{shuffle}")
         self._twins = weakref.WeakSet(other for other in self._positions.in_use if other._origin == self._origin)
         self._positions.in_use.add(self)
+
+    def _cells_seed(self) -> tuple[int, int | None]:
+        """How often the cell has called `torch.manual_seed`, and with what at last."""
+        return self._seat.state(Seeds).count, self._seat.state(Seeds).last
+
+    def _agree_on_the_cells_seed(self) -> tuple[int, int | None]:
+        """Core 0's. With `torch.manual_seed(rank)`, the cores' shares would otherwise overlap."""
+        seat = self._seat
+        if seat.world_size == 1:
+            return self._cells_seed()
+        if not any("seed" in word for word in seat.cell.identifiers):
+            return 0, None
+        seat.runtime.sync()
+        return tuple(seat.swap("tpu.loader", self._cells_seed())[0])
 
     @functools.cached_property
     def _position(self) -> Position:
@@ -102,14 +153,23 @@ class ShardedLoader:
             position.epoch, position.batches = position.epoch + 1, 0
         yield from self._pass()
 
+    def _seed(self, position: Position) -> None:
+        count, seed = self._cells_seed() if self._seat.world_size == 1 else self._seeding
+        if self._follows_the_cells_seed and seed is not None:
+            if count > position.seeding or position.seed is None:
+                position.seed, position.seeded_at, position.seeding = seed, position.epoch, count
+        elif self._given_seed is not None:
+            position.seed = self._given_seed
+        elif position.seed is None:
+            position.seed = 0 if self._positions.resumed_format_1 else self._seat.cell.notebook_seed or 0
+
     def _pass(self) -> Generator[Any, None, bool]:
         """Returns whether it had a batch."""
         position = self._position
-        if position.seed is None or self._given_seed is not None:
-            unseeded = 0 if self._positions.resumed_format_1 else self._seat.cell.notebook_seed or 0
-            position.seed = unseeded if self._given_seed is None else self._given_seed
-        self._share.begin(position.seed, position.epoch, position.batches)
-        self._generator.manual_seed(hash((position.seed, position.epoch, self._seat.rank)) % 2**32)
+        self._seed(position)
+        self._share.begin(position)
+        passes = position.epoch - position.seeded_at
+        self._generator.manual_seed(hash((position.seed, passes, self._seat.rank)) % 2**32)
         batches = iter(self._on_device)
         self._seat.slot[b.BATCH] = position.batches
         epoch, skipped = position.epoch, position.batches

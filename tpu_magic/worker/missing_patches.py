@@ -51,6 +51,8 @@ def _depends_on(seat: Seat, feature: Feature | None, optimizer: Any) -> bool:
     match feature:
         case Feature.TRAINING:
             return True
+        case Feature.GPU_CODE:
+            return seat.job.mode == "single"
         case Feature.RESUMING:
             return seat.cell.checkpoints.are_asked_for
         case Feature.TWO_CORES_A_PROCESS:

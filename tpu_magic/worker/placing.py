@@ -1,19 +1,32 @@
-"""Moves a model to the device, and leaves it its parameters."""
+"""Moves models and tensors between the host and the device, and keeps their identity, as a GPU does."""
 
-import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 
 
+def move_tensor_in_place(tensor: Any, target: Any) -> None:
+    """Whatever holds the tensor, such as an optimizer, then holds the moved one."""
+    gradient, hooks = tensor.grad, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    moved = torch.nn.Parameter(tensor.detach().to(target), tensor.requires_grad)
+    # torch.utils.swap_tensors refuses a weight that an RNN or an earlier loss still refers to.
+    torch._C._swap_tensor_impl(tensor, moved)
+    if gradient is not None:
+        tensor.grad = gradient.to(target)
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
 def swap_parameters(model: Any, target: Any) -> None:
     """Module.to makes new parameters, which unties tied weights and leaves an optimizer with the old ones."""
     for parameter in model.parameters():
-        if parameter.device != target and type(parameter) is torch.nn.Parameter:
-            moved = torch.nn.Parameter(parameter.detach().to(target), parameter.requires_grad)
-            vars(moved).update(vars(parameter))
-            with contextlib.suppress(RuntimeError):  # something else holds it, so it is left to Module.to
-                torch.utils.swap_tensors(parameter, moved)
+        if parameter.device.type != target.type and type(parameter) is torch.nn.Parameter and not parameter.is_meta:
+            move_tensor_in_place(parameter, target)
 
 
 def move_in_place(model: Any, target: Any) -> None:
@@ -22,3 +35,30 @@ def move_in_place(model: Any, target: Any) -> None:
         raise TypeError(f"tpu.replicate takes a torch.nn.Module, not a {type(model).__name__}{hint}.")
     swap_parameters(model, target)
     model.to(target)
+
+
+def map_batch(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A batch of the same form. `change` gets each part that has a `to` method, as tensors and models do."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [map_batch(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        changed: Any = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_batch(item, change)
+        return changed
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(changed, field.name, map_batch(getattr(value, field.name), change))
+        return changed
+    return change(value) if callable(getattr(value, "to", None)) and not isinstance(value, type) else value
+
+
+def tensors_in(batch: Any) -> list[Any]:
+    if isinstance(batch, torch.Tensor):
+        return [batch]
+    parts = batch.values() if isinstance(batch, MutableMapping) else batch if isinstance(batch, list | tuple) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]

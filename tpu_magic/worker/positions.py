@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.seeding import Seeds
 
 
 @dataclass
@@ -20,6 +21,9 @@ class Position:
     skip_empty_rest: bool = False
     # Of the order. A resume brings its own, since the notebook may be seeded otherwise by then.
     seed: int | None = None
+    # The pass before which that was set, and how often the cell had called `torch.manual_seed` by then.
+    seeded_at: int = 0
+    seeding: int = 0
     # The pass in which a checkpoint was last written, and its position.
     checkpointed: tuple[int, str] | None = None
 
@@ -49,14 +53,15 @@ class Positions(dict[str, Position]):
             here = (own.epoch, repr(position))
             names_this_pass = own.epoch in _numbers_in(position) or own.checkpointed == here
             own.checkpointed = here if own.batches else None
-            saved[key] = (own.epoch, own.batches, not names_this_pass, own.seed)
+            saved[key] = (own.epoch, own.batches, not names_this_pass, own.seed, own.seeded_at)
         return saved
 
     def resume(self, saved: dict[str, tuple[Any, ...]]) -> None:
         for key, (epoch, batches, skip_empty_rest, *seed) in saved.items():
             own = self.setdefault(key, Position())
             own.epoch, own.batches, own.resumed, own.skip_empty_rest = epoch, batches, batches > 0, skip_empty_rest
-            own.seed = seed[0] if seed else None
+            own.seed, own.seeding = seed[0] if seed else None, self._seat.state(Seeds).count
+            own.seeded_at = seed[1] if len(seed) > 1 else 0
             self.resumed_format_1 = not seed
 
     def start_anew(self) -> None:

@@ -14,10 +14,14 @@ from tpu_magic.protocol.job import Program
 from tpu_magic.transfer.carried import Carried
 from tpu_magic.transfer.inputs import load_inputs
 from tpu_magic.transfer.leads import find_leads
+from tpu_magic.transfer.models import is_model
 from tpu_magic.transfer.parcel import Parcel
 from tpu_magic.transfer.selection import Selection
 from tpu_magic.transfer.store import is_users
 from tpu_magic.worker.api import tpu
+from tpu_magic.worker.checksums import send_checksums
+from tpu_magic.worker.cuda.mixing import mixing
+from tpu_magic.worker.cuda.variables import DeviceVariables
 from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.output import display
@@ -94,6 +98,7 @@ class LoadedProgram:
     def ending(self) -> e.CellEnded:
         """For the kernel, which follows the variables of kept cores."""
         namespace = self._namespace
+        self._seat.state(DeviceVariables).to_the_host()
         for name, placeholder in self._placeholders.items():
             if namespace.get(name) is placeholder:
                 del namespace[name]
@@ -104,10 +109,16 @@ class LoadedProgram:
 
     def run(self) -> None:
         statements, last = _compile(self._seat.cell.program)
+        seat, devices = self._seat, self._seat.state(DeviceVariables)
+        devices.to_the_tpu()
+        is_single = seat.job.mode == "single"
+        if is_single and devices.fell_on_the_cpu:
+            devices.move_models(self._used)
         try:
-            exec(statements, self._namespace)
-            if last:
-                self._last_value = eval(last, self._namespace)
+            with mixing(seat, is_needed=is_single or devices.fell_on_the_cpu):
+                exec(statements, self._namespace)
+                if last:
+                    self._last_value = eval(last, self._namespace)
         except TimeUp:
             pass
         except SystemExit as exit:
@@ -123,6 +134,10 @@ class LoadedProgram:
         seat = self._seat
         if seat.cell.results.only_in_a_rescue and not seat.slot[b.ORDER]:
             return
+        if self._selection and seat.world_size > 1:
+            made = self._selection.bound() | {name for name in self._used if is_model(self._namespace.get(name))}
+            values = {name: self._namespace[name] for name in made if is_users(name)}
+            seat.fuses.call("comparing the results", send_checksums, seat, values)
         if seat.rank != 0:
             return seat.state(Shards).post()
         seat.state(Delivery).deliver()

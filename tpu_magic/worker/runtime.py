@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class Runtime(Protocol):
     """One is made in the launcher, and every job and core has it by fork. Making it starts no device."""
 
+    # That of its `torch.device`. Reading it starts nothing.
+    device_type: str
+
     def install(self) -> None:
         """Puts in the hooks that count steps, syncs and collectives, and the adapters for frameworks."""
 
@@ -27,6 +30,12 @@ class Runtime(Protocol):
         """Returns once `run` has returned on every core."""
 
     def start_spmd(self, body: Seat) -> None: ...
+
+    def start_single(self, body: Seat) -> None:
+        """Starts the device in the job's own process, for code that was written for one GPU."""
+
+    def uploaded(self, tensor: Any) -> None:
+        """The user's code has just moved it from the host to the device."""
 
     def is_started(self) -> bool: ...
 
@@ -44,6 +53,9 @@ class Runtime(Protocol):
         """For one on the device: a value that differs once the tensor has changed. It runs no graph."""
 
     def sync(self) -> None: ...
+
+    def wait(self) -> None:
+        """Until the device has finished what it was sent."""
 
     def flush(self, device: Any) -> None:
         """Computes all that is pending in one graph, and is no step of the user's."""

@@ -83,7 +83,8 @@ class Scalars:
                 self._logged_pending.add(name)
                 self._seat.emit(e.LoggedPending(name))
             held = value.detach().clone() if name in self._changed_before_sync else value
-            self._waiting[name] = (name, step, held, True, _version(held))
+            is_another = name in self._waiting and self._waiting[name][2] is not held and len(self._waiting) < _BACKLOG
+            self._waiting[object() if is_another else name] = (name, step, held, True, _version(held))
 
     def _keep(self, name: str, step: int, value: Any) -> None:
         frozen = self._seat.runtime.freeze(value)

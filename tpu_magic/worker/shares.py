@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from tpu_magic.transfer.ambient import random_states, restore_random_states, seed_generators
+from tpu_magic.worker.positions import Position
 from tpu_magic.worker.seat import Seat
 
 
@@ -42,6 +43,8 @@ class Dealing:
 class IndexedShare:
     """Of a dataset with a length and indexing."""
 
+    is_one_cores_share = True
+
     def __init__(self, seat: Seat, dataset: Any, dealing: Dealing, shuffle: bool, options: dict[str, Any]) -> None:
         self._seat, self._dealing, self._shuffle, self.batch_size = seat, dealing, shuffle, dealing.batch_size
         self._sampler = sampler = _undivided(options.pop("sampler", None))
@@ -54,14 +57,14 @@ class IndexedShare:
         self._indexes: list[int] = []
         self._loader = DataLoader(dataset, dealing.batch_size, sampler=self._indexes, **options)
 
-    def begin(self, seed: int, epoch: int, skipped: int) -> None:
+    def begin(self, position: Position) -> None:
         seat, dealing = self._seat, self._dealing
         if self._sampler is None:
-            order = self._of_epoch(seed, epoch)
+            order = self._of_epoch(position)
         else:  # it may draw from any generator, so core 0 draws for all
             seat.runtime.sync()
-            order = seat.swap("tpu.loader", self._of_epoch(seed, epoch) if seat.rank == 0 else None)[0]
-        self._indexes[:] = dealing.own(order)[skipped * dealing.batch_size :]
+            order = seat.swap("tpu.loader", self._of_epoch(position) if seat.rank == 0 else None)[0]
+        self._indexes[:] = dealing.own(order)[position.batches * dealing.batch_size :]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._loader)
@@ -69,9 +72,10 @@ class IndexedShare:
     def __len__(self) -> int:
         return self._dealing.batches(self.samples or 0)
 
-    def _of_epoch(self, seed: int, epoch: int) -> list[int]:
+    def _of_epoch(self, position: Position) -> list[int]:
+        seed, epoch = position.seed or 0, position.epoch
         if not self._dealing.steps:
-            return self._order(seed, epoch, None)
+            return self._order(seed, epoch, None, position.seeded_at)
         # A pass goes on where the one before has stopped.
         wanted, order = self._dealing.steps * self._dealing.round, list[int]()
         lap, start = divmod(epoch * wanted, self.samples) if self.samples else (epoch, 0)
@@ -80,10 +84,10 @@ class IndexedShare:
             lap += 1
         return order[start : start + wanted]
 
-    def _order(self, seed: int, lap: int, most: int | None) -> list[int]:
+    def _order(self, seed: int, lap: int, most: int | None, seeded_at: int = 0) -> list[int]:
         sampler, count = self._sampler, self.samples or 0
         if sampler is None:
-            generator = torch.Generator().manual_seed(seed + lap)
+            generator = torch.Generator().manual_seed(seed + lap - seeded_at)
             return torch.randperm(count, generator=generator).tolist() if self._shuffle else list(range(count))
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(lap)
@@ -91,7 +95,7 @@ class IndexedShare:
             sampler.generator.manual_seed((self._own_seed + lap) % 2**64)
         # From the seed alone, so that a resumed pass has the order that it began with.
         states = random_states()
-        seed_generators(hash((seed, lap)) % 2**32)
+        seed_generators(hash((seed, lap - seeded_at)) % 2**32)
         try:
             order = list(itertools.islice(sampler, most))
         finally:
@@ -127,6 +131,8 @@ def _as_it_is(sample: Any) -> Any:
 class StreamShare:
     """Every core reads the whole stream and keeps its part, so all of them find its end at the same step."""
 
+    is_one_cores_share = True
+
     def __init__(self, stream: Any, dealing: Dealing, options: dict[str, Any]) -> None:
         self._stream, self._dealing, self.batch_size = stream, dealing, dealing.batch_size
         self._collate = options.pop("collate_fn", None) or default_collate
@@ -140,8 +146,8 @@ class StreamShare:
         # With `steps`: by the round at which it stands, the reader that the last whole pass has left.
         self._left: dict[int, Iterator[Any]] = {}
 
-    def begin(self, seed: int, epoch: int, skipped: int) -> None:
-        self._epoch, self._skipped = epoch, skipped
+    def begin(self, position: Position) -> None:
+        self._epoch, self._skipped = position.epoch, position.batches
 
     def __len__(self) -> int:
         if self.samples is None and not self._dealing.steps:

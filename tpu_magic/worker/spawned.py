@@ -16,7 +16,10 @@ from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.results import is_data
 from tpu_magic.transfer.store import Entry, Manifest, Sink, Source
 from tpu_magic.transfer.thread_copy import copy_for_thread
+from tpu_magic.worker.checksums import send_checksums
 from tpu_magic.worker.core import run_user_code
+from tpu_magic.worker.cuda.mixing import mixing
+from tpu_magic.worker.cuda.variables import DeviceVariables
 from tpu_magic.worker.delivery import Delivery, context_for
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.seat import Seat
@@ -125,16 +128,19 @@ class SpawnedFunction:
 
         def call() -> None:
             try:
-                function(seat.rank, *args)
+                with mixing(seat, is_needed=self._body.state(DeviceVariables).fell_on_the_cpu):
+                    function(seat.rank, *args)
             except TimeUp:
                 self._time_up = True
             except SystemExit as exit:
                 if exit.code not in (None, 0):
                     raise
 
-        run_user_code(seat, call, lambda: self._deliver(seat, seat.slot[b.STEPS] > steps_before))
+        run_user_code(seat, call, lambda: self._deliver(seat, seat.slot[b.STEPS] > steps_before), self._body)
 
     def _deliver(self, seat: Seat, has_stepped: bool) -> None:
+        models = {name: value for name, value in list(vars(seat.module).items()) if is_model(value)}
+        seat.fuses.call("comparing the results", send_checksums, seat, models)
         if seat.rank != min(slot[b.RANK] for slot in seat.shared.board.slots[:-1][: seat.world_size]):
             return seat.state(Shards).post()  # on a pod, each host's body hears from the first of its own cores
         manifest = Manifest()

@@ -21,11 +21,20 @@ for step in range({steps}):
 both = tpu.gather(net.module[0].weight.tolist())
 """
 README = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+PORTABLE = """%%tpu_train --mode cores {flags}
+model = tpu.replicate(Net())
+optimizer = torch.optim.AdamW(model.parameters())
+loader = tpu.loader(train_set, batch_size=64, shuffle=True)
+for epoch in tpu.epochs({epochs}, model=model, optimizer=optimizer):
+    for x, y in loader:
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        tpu.step(optimizer)
+"""
 README_DATA = """
 import torch
 torch.manual_seed(0)
 inputs = torch.randn(256, 8)
-train_set = test_set = torch.utils.data.TensorDataset(inputs, (inputs.sum(1) > 0).long())
+train_set = torch.utils.data.TensorDataset(inputs, (inputs.sum(1) > 0).long())
 def Net():
     return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
 """
@@ -42,11 +51,19 @@ def on_the_device(either):
     return either
 
 
+def test_the_readmes_code_for_one_gpu_gets_one_chip_and_the_cpus_numbers(either):
+    either.run(README_DATA)
+    assert "uses one core of 2" in either.run(README).summary and either.last("run.mode") == "single"
+    ours = either.value("model[0].weight.flatten().tolist()")
+    either.run(README_DATA + README.removeprefix("%%tpu_train"))
+    assert ours == pytest.approx(either.value("model[0].weight.flatten().tolist()"), abs=1e-4)
+
+
 @pytest.mark.parametrize("shared_on_each_device", ["plugin"], indirect=True, scope="session")
-def test_the_readme_gives_torch_xlas_weights_and_checkpoints_cross_both_ways(either):
+def test_one_cell_gives_torch_xlas_weights_and_checkpoints_cross_both_ways(either):
     def train(kernel, flags, epochs):
         kernel.run(README_DATA)
-        kernel.run(README.replace("%%tpu_train", f"%%tpu_train {flags}").replace("epochs(10", f"epochs({epochs}"))
+        kernel.run(PORTABLE.format(flags=flags, epochs=epochs))
         return kernel.last("run.cores[0].steps"), kernel.value("model[0].weight.flatten().tolist()")
 
     xla = Kernel(either.directory, ROOT / ".venv/bin/python")
@@ -259,7 +276,7 @@ session = s.current_session()
 session.layout = dataclasses.replace(session.layout, device="tpu", chip="v5e")
 session.overrides = {"TORCH_TPU_TOPOLOGY": "2,1,1"}
 """)
-    _, found = kernel.fail("%%tpu_train\npass")
+    _, found = kernel.fail("%%tpu_train --mode cores\npass")
     assert found.code == "topology-env" and "expected 1 or 4, but got 2" in found.message
 
 

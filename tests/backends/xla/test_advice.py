@@ -38,7 +38,6 @@ def test_a_clean_loop_gets_no_warning_and_a_split_of_its_time(kernel, layout, af
         ("straggler", {"after": "time.sleep(0.25 * tpu.rank)"}, "core 1 needs"),
         ("straggler", {"after": "torch_xla.sync(); model.bias.item(); time.sleep(0.25 * tpu.rank)"}, "core 1 needs"),
         ("nan-loss", {"before": "x = x * (torch.nan if step > 2 else 2.0)"}, "The loss was first nan at step 4."),
-        ("weights-diverged", {"update": "optimizer.step()"}, "line 9:  optimizer.step()"),
     ],
 )
 def test_each_warning_comes_once_with_its_line(kernel, code, change, said):
@@ -134,13 +133,16 @@ seen = [(e["n"].tolist(), e["n"].device.type, type(e["note"]) is Note, e["of"]) 
 
 
 def test_the_compile_cache_has_a_folder_for_each_process_and_a_bound(kernel):
-    cache, cell = kernel.directory / ".tpu_magic/compile-cache", "%%tpu_train\n(torch.ones(2).to(tpu.device) + 1).cpu()"
+    cache, cell = (
+        kernel.directory / ".tpu_magic/compile-cache",
+        "%%tpu_train --mode cores\n(torch.ones(2).to(tpu.device) + 1).cpu()",
+    )
     kernel.run(cell)
     assert not cache.exists()
     kernel.run("%env TPU_MAGIC_COMPILE_CACHE=1")
     assert "0 cache hits" in kernel.run(cell).summary
     assert {path.parent.name for path in cache.glob("*/*")} == {"process-0", "process-1"}
     kernel.set_limits(compile_cache=1)
-    kernel.run("%%tpu_train\npass")
+    kernel.run("%%tpu_train --mode cores\npass")
     kernel.run("del os.environ['TPU_MAGIC_COMPILE_CACHE']")
     assert list(cache.glob("*/*")) == []

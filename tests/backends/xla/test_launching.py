@@ -39,7 +39,9 @@ def test_one_process_runs_in_the_cell_itself(kernel):
 
 
 def test_the_cores_run_under_the_real_spawn(kernel):
-    kernel.run("%%tpu_train\nimport traceback\nstack = [(f.filename, f.name) for f in traceback.extract_stack()]")
+    kernel.run(
+        "%%tpu_train --mode cores\nimport traceback\nstack = [(f.filename, f.name) for f in traceback.extract_stack()]"
+    )
     assert any(file.endswith("_internal/pjrt.py") and name == "_thread_fn" for file, name in kernel.value("stack"))
 
 

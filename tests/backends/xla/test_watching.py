@@ -56,3 +56,9 @@ for step in range(6):
     current().scalars.publish()
 """)
     assert "Out of memory" in found.message and "torch_xla.sync()" in found.message
+
+
+def test_a_pending_value_is_logged_under_spmd(kernel):
+    loop = "for n in range(20):\n    tpu.log(v=torch.ones(2).to(tpu.device).sum() + n)\n    torch_xla.sync()"
+    kernel.run(f"%%tpu_train --mode spmd\n{loop}")
+    assert [value for _, value in kernel.last("run.metrics['v']")] == list(range(2, 22))

@@ -16,6 +16,7 @@ from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import user_frame
 from tpu_magic.worker.advice import StepAdvisor
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import AnyExchange, Seat, current, seats, wait_for_ever
 
 # In these the first argument has the same shape on every core.
@@ -57,7 +58,7 @@ def install() -> None:
 
 
 def _note_compiled(rewrite: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
-    StepAdvisor.has_compiled_reduction |= "reduce" in variable.fn.__name__
+    Replicas.has_compiled_reduction |= "reduce" in variable.fn.__name__
     return rewrite(variable, *args, **kwargs)
 
 
@@ -69,6 +70,8 @@ def _watch(kind: str, parameters: list[str]) -> Callable[..., Any]:
         first = given.get(parameters[0])
         if "reduce" in kind:  # a lone number is for the log, and no sign that the gradients are reduced
             seat.state(StepAdvisor).reductions += not isinstance(first, torch.Tensor) or first.numel() > 1
+            is_over_all = given.get("group") is None or dist.get_world_size(given["group"]) == seat.world_size
+            seat.state(Replicas).note_reduction(first, is_all_reduce=kind.startswith("all_reduce") and is_over_all)
         detail = _outline(first) if kind in _OF_ONE_SHAPE else ()
         detail += tuple(f"{name}={_worded(given[name])}" for name in _ALIKE if _is_chosen(given.get(name)))
         with watched(seat, kind, detail, given.get("group"), is_for_all=kind not in _BETWEEN_TWO):

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
+from tpu_magic.backends.torch_tpu import norms
 from tpu_magic.patching import OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.advice import StepAdvisor
 from tpu_magic.worker.debugger import Debugger
 from tpu_magic.worker.hooks import install_step_hooks
 from tpu_magic.worker.placing import swap_parameters
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
 
 
@@ -32,6 +34,7 @@ def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) ->
             # On every core, so that all end their programs here, though only core 0 reads the loss.
             torch.accelerator.synchronize()
             seat.fuses.call("fetching values to plot", seat.scalars.publish)
+        seat.state(Replicas).after_sync()
         before, programs.met = programs.met, programs_met()
         # A host that is far ahead sees the first step's programs arrive during many steps, few of them twice.
         if before < programs.met < programs_run() / 2:
@@ -43,6 +46,7 @@ def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) ->
 def install_for_the_device() -> None:
     for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
         wrap(f"torch:Tensor.{name}", _read, Feature.WATCHING)
+    norms.install()
     wrap("torch:accelerator.synchronize", _synchronize, Feature.WATCHING)
     wrap("torch:nn.Module.to", _keeping_parameters, Feature.TRAINING)
     wrap("torch:nn.Module.tpu", lambda _, model, device=None: model.to(current().runtime.device()), OPTIONAL)

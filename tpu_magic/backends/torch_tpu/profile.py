@@ -17,7 +17,7 @@ from tpu_magic.install.inspection import Installed
 from tpu_magic.install.plan import Plan
 from tpu_magic.options import SetupOptions
 from tpu_magic.protocol.job import Layout, Mode
-from tpu_magic.source.usage import LAUNCHES, Usage
+from tpu_magic.source.usage import LAUNCHES, TPU, Usage
 from tpu_magic.units import size
 
 
@@ -37,6 +37,7 @@ class TorchTpuProfile:
     name = "torch_tpu"
     runtime = "tpu_magic.backends.torch_tpu.runtime:TorchTpuRuntime"
     libraries: tuple[str, ...] = ("torch", "torch-tpu")
+    splits_batches = False
     probe = probe_source("import torch.distributed as dist", "dist.all_reduce(total)")
     check = staticmethod(packages.check_backend)
     installer_flags = staticmethod(cpu_torch_flags)
@@ -57,7 +58,8 @@ class TorchTpuProfile:
             raise RunError(backend_mismatch(f"`{launchers[0]}` reaches a TPU only through torch_xla", self.name))
 
     def mode(self, usage: Usage, variables: Mapping[str, str]) -> Mode:
-        return "cores"
+        is_per_core = usage.speaks_of_cores() or f"{TPU}.step" in usage.mentioned
+        return "cores" if is_per_core else "single"
 
     def plan(self, options: SetupOptions, installed: Installed, *, tpu: bool, strict: bool = False) -> Plan:
         return packages.make_plan(installed, tpu=tpu, strict=strict)

@@ -65,7 +65,7 @@ class Ranks:
             start_agent(seat)
             random.setstate(self._random_state)
             seat.rank, seat.world_size, seat.exchange = seat.place, seat.job.layout.cores, self._exchange
-            self._join_the_others(seat)
+            self.join_the_others(seat)
             count_compiles_from_here(seat)
             seat.enter(b.Stage.LOADING)
             run(seat)
@@ -75,12 +75,12 @@ class Ranks:
         if seat.job.pod and self._exchange:
             self._exchange.barrier(seat.place, range(seat.world_size))
 
-    def _join_the_others(self, seat: Seat) -> None:
+    def join_the_others(self, seat: Seat) -> None:
         """TorchTPU reads the variables as its runtime starts, so the order is: variables, runtime, process group."""
         job = seat.job
         share_cpu_threads(job.lane[1] if job.lane else self._count)
         lane = job.lane[0] if job.lane and not job.layout.virtual else None
-        own = {**self._variables, **rank_variables(seat.rank, seat.index, lane)}
+        own = {**self._variables, **rank_variables(seat.rank, 0 if seat.is_body else seat.index, lane)}
         # The CPU plug-in can only be a world of one, so each of several virtual cores starts as a TPU of one chip does.
         starts_alone = job.layout.virtual and seat.world_size > 1
         os.environ.update(variables_of_one("", _free_ports(2)) | rank_variables(0, 0, None) if starts_alone else own)

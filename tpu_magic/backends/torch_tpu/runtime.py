@@ -8,18 +8,21 @@ import torch
 import torch.distributed as dist
 
 from tpu_magic.backends.torch_tpu import collectives, ddp, frameworks, group, hooks
+from tpu_magic.backends.torch_tpu.buckets import in_buckets
 from tpu_magic.backends.torch_tpu.compiles import use_compile_caches
 from tpu_magic.backends.torch_tpu.device import HostDevice, TpuDevice
 from tpu_magic.backends.torch_tpu.environment import DEVICE, ON_THE_HOST, pod_topology
 from tpu_magic.backends.torch_tpu.ranks import Ranks
-from tpu_magic.backends.torch_tpu.transfers import OnDevice, in_buckets
 from tpu_magic.diagnosis.catalogue import backend_mismatch, finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.transfer.models import is_torchs_shard, parameters_of
 from tpu_magic.worker.advice import StepAdvisor
+from tpu_magic.worker.agent import count_compiles_from_here
+from tpu_magic.worker.device_loader import OnDevice
 from tpu_magic.worker.hooks import outside_ddp
 from tpu_magic.worker.placing import move_in_place
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current
 
 
@@ -36,6 +39,7 @@ class TorchTpuRuntime:
     def __init__(self) -> None:
         kind = os.environ[DEVICE]
         self._chip = HostDevice() if kind == "host" else TpuDevice(is_plugin=kind == "plugin")
+        self.device_type = self._chip.type
         self._device: Any = None
         self._starts_by_itself = False
 
@@ -73,6 +77,13 @@ class TorchTpuRuntime:
     def start_spmd(self, body: Seat) -> None:
         raise RunError(backend_mismatch("SPMD needs torch_xla", "torch_tpu"))
 
+    def start_single(self, body: Seat) -> None:
+        Ranks(body, os.environ.get("TORCH_TPU_TOPOLOGY") or self._chip.topology(1)).join_the_others(body)
+        count_compiles_from_here(body)
+
+    def uploaded(self, tensor: Any) -> None:
+        pass
+
     def is_started(self) -> bool:
         return self._running is not None
 
@@ -95,6 +106,9 @@ class TorchTpuRuntime:
 
     def sync(self) -> None:
         pass
+
+    def wait(self) -> None:
+        torch.accelerator.synchronize()
 
     def flush(self, device: Any) -> None:
         pass
@@ -129,6 +143,7 @@ class TorchTpuRuntime:
             gradients = [parameter.grad for parameter in outside_ddp(parameters) if not is_torchs_shard(parameter)]
             in_buckets(gradients, lambda flat: dist.all_reduce(flat.div_(cores)))
             current().state(StepAdvisor).reductions += bool(gradients)
+            current().state(Replicas).note_reduction(gradients, is_all_reduce=True)
 
     def gradient_norm(self, parameters: list[Any]) -> Any:
         return torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])

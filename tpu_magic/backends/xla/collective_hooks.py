@@ -12,6 +12,7 @@ from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native
 from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import board as b
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current
 
 # By name: the positions and keywords of the tensor and of `groups`. All other collectives call these.
@@ -57,6 +58,9 @@ def _watch(name: str) -> Callable[..., Any]:
         advisor, start = seat.state(Advisor), time.monotonic_ns()
         # Reducing a lone number is for the log, and no sign that the gradients are reduced.
         advisor.reductions += reduces and (type(value) is not torch.Tensor or value.numel() > 1)
+        if reduces:
+            is_over_all = not groups or len(groups[0]) == seat.world_size
+            seat.state(Replicas).note_reduction(value, is_all_reduce=name == "all_reduce" and is_over_all)
         is_lazy = kind != "rendezvous" and Executions.are_lazy and not native._get_use_eager_mode()
         if not is_lazy:
             _run_now(seat, call)
@@ -90,7 +94,7 @@ def _note_pinning(seat: Seat, is_pinned: bool) -> None:
 @torch.compiler.assume_constant_result
 def _note_compiled_reduction() -> bool:
     """torch.compile calls this as it traces. What it has compiled runs no hook."""
-    Advisor.has_compiled_reduction = True
+    Replicas.has_compiled_reduction = True
     return True
 
 

@@ -14,11 +14,14 @@ from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.fetching import Fetcher
 from tpu_magic.backends.xla.native import native, pending_among
+from tpu_magic.backends.xla.single.graphs import Graphs
+from tpu_magic.backends.xla.single.reading import Joined, is_split
 from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.worker.debugger import Debugger
 from tpu_magic.worker.orders import Orders
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
 from tpu_magic.worker.stacks import wait_for_sampler
 
@@ -70,6 +73,9 @@ def _step_marker(marker: Callable[..., None], *args: Any, **kwargs: Any) -> None
     _waiting(seat, b.IN_SYNC, marker, args, kwargs)
     seat.scalars.release()
     seat.state(Advisor).after_sync(is_foreground)
+    if seat.is_own_thread():
+        seat.state(Graphs).after_sync()
+        seat.state(Replicas).after_sync()
     if slot[b.GIVE] and seat.is_own_thread() and slot[b.STAGE] == b.Stage.RUNNING:
         seat.state(Orders).at_safe_point()
 
@@ -114,6 +120,8 @@ def _reading(
     kwargs: dict[str, Any],
 ) -> Any:
     seat, pending = current(), pending_among(tensors)
+    if seat.job.mode == "single" and seat.state(Graphs).before_read(is_pending=bool(pending)):
+        pending = pending_among(tensors)
     if seat.slot[b.PAUSED]:
         seat.state(Debugger).before_read(bool(pending) and seat.state(Executions).runs_collectives(pending))
     advisor = seat.state(Advisor)
@@ -123,6 +131,8 @@ def _reading(
     if caller and (pending or advisor.would_be_pending) and not is_library(caller.f_code.co_filename):
         advisor.before_early_read(caller)
     if not pending:
+        if caller and seat.job.mode == "single" and seat.job.layout.hosts == 1 and is_split(args[0]):
+            args = (_waiting(seat, b.IN_READ, Joined.apply, args[:1], {}), *args[1:])
         return _waiting(seat, b.IN_READ, read, args, kwargs)
     seat.background_graphs += not seat.is_foreground()
     wait = b.IN_EARLY_READ if seat.state(Executions).before_read(pending) else b.IN_READ

@@ -4,6 +4,8 @@ import contextlib
 import threading
 from typing import Any
 
+import torch_xla.runtime as xr
+
 from tpu_magic.backends.xla.native import native, pending_among, unwatched
 from tpu_magic.worker.seat import Seat
 
@@ -50,6 +52,8 @@ class Fetcher:
 
 def freeze(tensor: Any) -> Any:
     """A second tensor on a computed one's buffer, which changes in place do not reach. A clone would be a node."""
+    if xr.is_spmd():  # there it would crash while the launch is under way
+        unwatched.sync_multi([tensor], [], wait=False, sync_xla_data=False)
     with contextlib.suppress(RuntimeError):  # older releases, while the launch is under way
         _, buffers = native._get_tensors_xla_device_data_node([tensor])
         # One that has been read early still has its whole graph.

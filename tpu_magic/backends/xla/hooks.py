@@ -1,15 +1,24 @@
 """Installs the hooks, and follows the batches that torch_xla prefetches."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from tpu_magic.backends.xla import collective_hooks, device_hooks
 from tpu_magic.backends.xla.advice import Advisor
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.native import native
+from tpu_magic.backends.xla.single.graphs import Graphs
+from tpu_magic.backends.xla.single.splitting import Splitter
 from tpu_magic.patching import Feature, wrap
+from tpu_magic.worker.adaptations import is_for_gpus
 from tpu_magic.worker.hooks import begin_pass, count_batch, fetch_batch, install_step_hooks
+from tpu_magic.worker.placing import map_batch
+from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current
+from tpu_magic.worker.seeding import Seeds
 
 
 def install() -> None:
@@ -23,40 +32,102 @@ def install() -> None:
 def _after_step(seat: Seat, optimizer: Any) -> None:
     seat.state(Executions).after_step()
     seat.state(Advisor).after_step(optimizer)
+    if seat.job.mode == "single":
+        seat.state(Graphs).after_step()
+        seat.state(Splitter).after_step()
+    elif is_for_gpus(seat):  # such code has no sync of its own
+        seat.runtime.sync()
     if native._get_use_eager_mode():
         seat.scalars.release()
+        seat.state(Replicas).after_sync()
 
 
-class _CatchingLoader:
-    """torch_xla's prefetching thread only prints an exception, and the epoch then ends early."""
+class _Pass:
+    """One pass of a ParallelLoader. Its first batch is fetched on the core's thread, and shows who may fetch the rest.
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    The prefetching thread shares the host's random state with the core, so it cannot serve a dataset that draws.
+    """
+
+    def __init__(self, loader: Any, start_threads: Callable[[Any], None]) -> None:
+        self._loader, self.start_threads = loader, start_threads
+        self._batches: Iterator[Any] | None = None
+        self.is_first, self.is_prefetched = True, False
+        # The batches as the host has them, for as long as the cores compare them.
+        self.fetched: deque[Any] | None = deque()
         self.error: BaseException | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
 
+    def fetch(self) -> Any:
+        if self._batches is None:
+            self._batches = iter(self._loader)
+        batch = next(self._batches, None)
+        if (fetched := self.fetched) is not None:
+            fetched.append(batch)
+        return batch
+
     def __iter__(self) -> Iterator[Any]:
+        """torch_xla's thread only prints an exception, and the epoch then ends early."""
         try:
-            yield from self._loader
+            while (batch := self.fetch()) is not None:
+                yield batch
         except GeneratorExit:
             raise
         except BaseException as error:
             self.error = error
 
 
+class _Nothing(list[Any]):
+    """Has a loader's length, and no batch."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__()
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
 def _start_prefetching(start: Callable[..., None], self: Any, cpu_loader: Any, *args: Any, **kwargs: Any) -> None:
     begin_pass(current(), cpu_loader)
-    self._catching = _CatchingLoader(cpu_loader)
-    start(self, self._catching, *args, **kwargs)
+    self._pass = _Pass(cpu_loader, lambda loader: start(self, loader, *args, **kwargs))
+    start(self, _Nothing(cpu_loader), *args, **kwargs)
+    if len(self._devices) > 1:  # it deals the batches out to several devices
+        _use_threads(self)
+
+
+def _use_threads(loader: Any) -> None:
+    for thread in loader._threads:
+        thread.join()
+    loader._pass.is_prefetched = True
+    loader._pass.start_threads(loader._pass)
+
+
+def _fetch_here(loader: Any, device: Any) -> Any:
+    seat, this_pass = current(), loader._pass
+    seat.state(Seeds).has_drawn = False
+    if (batch := this_pass.fetch()) is None:
+        return None
+    if seat.job.mode == "single" and loader._input_sharding is None:
+        return map_batch(batch, lambda part: part.to(device))
+    with torch.no_grad():
+        (moved,) = loader.send_cpu_data_to_device([batch], device)
+    if this_pass.is_first and not (seat.state(Seeds).has_drawn or seat.job.mode == "single"):
+        _use_threads(loader)
+    this_pass.is_first = False
+    return moved
 
 
 def _next_from_device(fetch: Callable[..., Any], self: Any, device: Any) -> Any:
-    seat = current()
-    batch = fetch_batch(seat, fetch, self, device)
+    seat, this_pass = current(), self._pass
+    batch = fetch_batch(seat, fetch if this_pass.is_prefetched else _fetch_here, self, device)
+    if batch is None and this_pass.error:
+        raise this_pass.error
     if batch is not None:
         count_batch(seat)
-    elif self._catching.error:
-        raise self._catching.error
+        if this_pass.fetched and seat.state(Replicas).watches_batches:
+            seat.state(Replicas).note_upload(this_pass.fetched.popleft())
+        else:
+            this_pass.fetched = None
     return batch

@@ -23,6 +23,7 @@ class XlaProfile:
     name = "torch_xla"
     runtime = "tpu_magic.backends.xla.runtime:XlaRuntime"
     libraries: tuple[str, ...] = ("torch", "torch_xla")
+    splits_batches = True
     probe = probe_source("import torch_xla.core.xla_model as xm", "total = xm.all_reduce('sum', total)")
     prepare_kernel = staticmethod(placeholders.finder.install)
     mode = staticmethod(Usage.mode)

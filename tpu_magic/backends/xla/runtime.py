@@ -1,6 +1,7 @@
 """torch_xla, as the code on a core sees it."""
 
 import contextlib
+import inspect
 import os
 import socket
 import threading
@@ -21,11 +22,14 @@ from tpu_magic.backends.xla.environment import one_chip
 from tpu_magic.backends.xla.executions import Executions
 from tpu_magic.backends.xla.fetching import Fetcher, freeze
 from tpu_magic.backends.xla.native import counter, native, pending_among, unwatched
+from tpu_magic.backends.xla.single import program as single
+from tpu_magic.backends.xla.single.splitting import Splitter
 from tpu_magic.backends.xla.spawn import check_devices, use_compile_cache
 from tpu_magic.errors import RunError
 from tpu_magic.machine.layout import multi_host
-from tpu_magic.protocol.job import Job, Layout
+from tpu_magic.protocol.job import ONE_PROGRAM, Job, Layout
 from tpu_magic.worker.cpu_threads import share_cpu_threads
+from tpu_magic.worker.device_loader import OnDevice
 from tpu_magic.worker.placing import move_in_place
 from tpu_magic.worker.seat import Seat, current
 from tpu_magic.worker.stacks import wait_for_sampler
@@ -36,6 +40,7 @@ _EXECUTION_TIMERS = ("ExecuteTime", "ExecuteReplicatedTime", "EagerOpExecuteTime
 class XlaRuntime:
     """Meets `Runtime`."""
 
+    device_type = "xla"
     spawn_cores = staticmethod(spawn.spawn_cores)
     is_sharded, reshard = staticmethod(sharding.is_sharded), staticmethod(sharding.shard_like_its_parameters)
     shard_planner, freeze = staticmethod(sharding.planner), staticmethod(freeze)
@@ -51,7 +56,7 @@ class XlaRuntime:
 
     def configure(self, job: Job) -> None:
         if job.layout.virtual:
-            os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode == "spmd" else 1)
+            os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode in ONE_PROGRAM else 1)
         elif job.layout.cores > 1 and not job.pod and (pod := multi_host(_hosts())):
             raise RunError(pod)
         if job.lane:
@@ -75,6 +80,19 @@ class XlaRuntime:
         # The cell's own call would now find the variable that ours has set, and warn about it.
         warnings.filterwarnings("ignore", "XLA_USE_SPMD is being deprecated")
         check_devices(layout, xr.global_runtime_device_count() if layout.cores > 1 else 1)
+
+    def start_single(self, body: Seat) -> None:
+        single.install(body)
+        if body.job.layout.cores > 1:
+            return self.start_spmd(body)
+        if not body.job.layout.virtual and not body.job.lane:
+            torch_xla._internal.tpu.configure_one_chip_topology()
+        self.device()
+        check_devices(body.job.layout, 1)
+
+    def uploaded(self, tensor: Any) -> None:
+        if (seat := current()).job.mode == "single":
+            seat.state(Splitter).uploaded(tensor)
 
     def is_started(self) -> bool:
         """Not while another thread may be starting it: 2.8 then waits for the start, holding the GIL that it needs."""
@@ -101,6 +119,9 @@ class XlaRuntime:
     def sync(self) -> None:
         torch_xla.sync()
 
+    def wait(self) -> None:
+        xm.wait_device_ops()
+
     def flush(self, device: Any) -> None:
         current().state(Executions).before_sync()
         wait_for_sampler()
@@ -115,6 +136,8 @@ class XlaRuntime:
             xm.wait_device_ops()
             seat.state(Fetcher).raise_what_it_took()
         seat.state(Advisor).close()
+        if seat.job.mode == "single":
+            seat.state(Splitter).close()
 
     def random_state(self) -> dict[str, Any]:
         return {"xla_seed": int(xm.get_rng_state())}
@@ -135,11 +158,15 @@ class XlaRuntime:
     def prefetching(self, loader: Any, input_sharding: Any = None) -> Any:
         if input_sharding is not None and not xr.is_spmd():
             raise ValueError("`input_sharding` is for SPMD. Add `--mode spmd`, or leave it out.")
+        if current().job.mode == "single" and input_sharding is None:
+            return OnDevice(loader, self.device())
         if xr.is_spmd() and input_sharding is None and xr.global_runtime_device_count() > 1:
             input_sharding = sharding.BatchSharding()
         return parallel_loader.MpDeviceLoader(loader, self.device(), input_sharding=input_sharding)
 
     def stop_prefetching(self, batches: Any) -> None:
+        if inspect.isgenerator(batches):
+            return batches.close()
         threading.Thread(target=batches._loader.close, name="tpu_magic-loader", daemon=True).start()
 
     def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:

@@ -24,6 +24,8 @@ def is_zero_optimizer(value: Any) -> bool:
 
 
 def is_sharded(value: Any) -> bool:
+    if current().job.mode == "single":
+        return False
     if xr.is_spmd():  # a host of a pod has only some of the shards, so there all hosts gather the whole
         return not current().job.pod and any(map(_is_split_over_devices, parameters_of(value)))
     return is_zero_optimizer(value) or any(

@@ -69,6 +69,11 @@ def _watched_spawn(fn: Any, nprocs: int | None = None, start_method: str = "", a
     if isinstance(fn, _Spawn):
         return _start(fn, alone=False)
     body, layout = current(), current().job.layout
+    if body.job.mode == "single":
+        fix = "add `--mode once`, which watches the cores that the code starts."
+        raise RunError(
+            finding("spmd-with-spawn", "Mode single drives all chips from one process, so it cannot spawn.", fix=fix)
+        )
     if xr.is_spmd():
         raise RunError(finding("spmd-with-spawn"))
     if not body.is_body:

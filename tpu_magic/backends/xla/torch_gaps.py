@@ -1,6 +1,7 @@
-"""Parts of torch that know every device but XLA: activation checkpointing, and attention under autocast."""
+"""Parts of torch that know every device but XLA: activation checkpointing, attention under autocast, and norms."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,8 @@ import wrapt
 from torch.utils._pytree import tree_leaves
 
 from tpu_magic.backends.xla.native import pending_among
-from tpu_magic.patching import OPTIONAL, wrap
+from tpu_magic.patching import OPTIONAL, Feature, wrap
+from tpu_magic.worker.builtin_patches import wrap_builtin
 
 
 def install() -> None:
@@ -19,6 +21,8 @@ def install() -> None:
         wrapt.apply_patch(torch, "xla", _device_module())
     wrap("torch.utils.checkpoint:checkpoint", _checkpoint, OPTIONAL)
     wrap("torch.nn.functional:scaled_dot_product_attention", _attend, OPTIONAL)
+    wrap_builtin("batch_norm", functools.partial(_normalize, lambda x: x.numel() // x.shape[1]), Feature.TRAINING)
+    wrap_builtin("instance_norm", functools.partial(_normalize, lambda x: x.shape[2:].numel()), Feature.TRAINING)
 
 
 def _device_module() -> ModuleType:
@@ -61,3 +65,20 @@ def _attend(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return value.to(torch.get_autocast_dtype("xla")) if is_float else value
 
     return attend(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+def _normalize(count_of: Callable[[Any], int], normalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """XLA updates `running_var` with the biased variance, and PyTorch with the unbiased one."""
+    if (
+        kwargs
+        or len(args) < 6
+        or not (args[5] and getattr(args[4], "is_xla", False))
+        or (count := count_of(args[0])) < 2
+    ):
+        return normalize(*args, **kwargs)
+    variance, correction = args[4], count / (count - 1)
+    # The update is linear, so scaling the old value down and the new one up corrects just the batch's share.
+    scaled = variance / correction
+    output = normalize(*args[:4], scaled, *args[5:])
+    variance.data.copy_(scaled * correction)
+    return output

@@ -4,6 +4,7 @@ from tpu_magic.diagnosis.families import (
     aftermath,
     device,
     frameworks,
+    gpu,
     install,
     launch,
     limitations,
@@ -16,6 +17,6 @@ from tpu_magic.diagnosis.families import (
 # Causes come before their effects, and words before a bare status. The first rule that matches wins.
 RULES = [
     rule
-    for family in (memory, frameworks, launch, install, start, limitations, mistakes, device, statuses, aftermath)
+    for family in (memory, gpu, frameworks, launch, install, start, limitations, mistakes, device, statuses, aftermath)
     for rule in family.RULES
 ]

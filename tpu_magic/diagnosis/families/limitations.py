@@ -89,20 +89,6 @@ RULES = [
     ),
     Rule(
         "xla-limitation",
-        """torch not compiled with cuda enabled
-        found no nvidia driver
-        no gpu found. a gpu is needed
-        cuda is required but not available
-        flashattention*only support
-        flash attention*not available on cpu
-        flex attention is not supported on tpu""",
-        beside=ON_XLA,
-        cause="The code uses something that exists only for NVIDIA GPUs.",
-        fix="write `.to(tpu.device)` for `.cuda()`, load the model without bitsandbytes, and pass "
-        '`attn_implementation="eager"`.',
-    ),
-    Rule(
-        "xla-limitation",
         """dynamic dimension
         symbolic sizes/strides
         xlasymnodeimpl*not been implemented
@@ -118,6 +104,12 @@ RULES = [
         beside=ON_XLA,
         cause="NumPy has no bfloat16.",
         fix="call `.float()` before `.numpy()`, and unset `XLA_USE_BF16`.",
+    ),
+    Rule(
+        "xla-limitation",
+        "spmd_partitioner_util*isscalarwithelementtype",
+        cause="XLA cannot scatter from rows that are split unequally over the chips.",
+        fix="make the number of rows that the line indexes a multiple of the number of chips, or use int32 indexes.",
     ),
     Rule(
         "xla-limitation",

@@ -19,7 +19,7 @@ from tpu_magic.hosts.ray.merging import Merger
 from tpu_magic.hosts.ray.mirror import files_under
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
-from tpu_magic.protocol.job import Cell, Job, Pod
+from tpu_magic.protocol.job import ONE_PROGRAM, Cell, Job, Pod
 from tpu_magic.protocol.report import Report
 
 # A report waits this long for a slow host, and then goes without its news.
@@ -156,7 +156,8 @@ class Crew:
         layout = self._job.layout
         if (counter, value) == (b.GIVE, b.GIVE_ALL) and slots[0] in layout.bodies:
             self._merger.lead = layout.host_of(slots[0])
-            slots = layout.bodies if self._job.mode == "spmd" else slots  # a sharded tensor is read by all together
+            # A sharded tensor is read by all together.
+            slots = layout.bodies if self._job.mode in ONE_PROGRAM else slots
         self._each_with_its("order", [slots], counter, value)
 
     def answer(self, slot: int, line: str) -> None:

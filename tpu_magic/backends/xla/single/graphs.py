@@ -1,0 +1,64 @@
+"""Ends the lazy graph by itself: after a step, and before the host reads a value.
+
+A step only marks the graph as due. It ends when the next batch, model call, backward pass or read comes, so that
+`zero_grad`, a moving average and running sums are part of the step's one graph.
+"""
+
+from typing import Any
+
+import torch_xla.core.xla_model as xm
+
+from tpu_magic.backends.xla.native import native
+from tpu_magic.protocol import board as b
+from tpu_magic.worker.prefetch import Prefetcher
+from tpu_magic.worker.seat import Seat
+
+
+class Graphs:
+    """The job's, for one cell."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        # Since the graph began: whether there was a backward pass or a step, and the models called without gradients.
+        self._is_due = False
+        self._evaluated: set[int] = set()
+
+    def _end(self) -> bool:
+        """Only on the cell's thread: another one would cut its graphs at random."""
+        if not self._seat.is_own_thread() or self._seat.slot[b.STAGE] != b.Stage.RUNNING:
+            return False
+        # A sync reseeds the device. Dropout that is repeated for a backward pass must not depend on where graphs end.
+        state = xm.get_rng_state()
+        native._xla_step_marker(native._xla_get_default_device(), [], wait=False, reset_scope=False)
+        xm.set_rng_state(state)
+        return True
+
+    def after_sync(self) -> None:
+        self._is_due = False
+        self._evaluated.clear()
+
+    def after_step(self) -> None:
+        self._is_due = True
+
+    def before_backward(self) -> None:
+        if self._is_due:
+            self._end()
+
+    def after_backward(self) -> None:
+        self._is_due = True
+
+    def before_batch(self) -> None:
+        if self._is_due or self._evaluated:
+            self._end()
+
+    def before_call(self, model: Any, *, has_gradients: bool) -> None:
+        if self._is_due or id(model) in self._evaluated:
+            self._end()
+        if not has_gradients:
+            self._evaluated.add(id(model))
+
+    def before_read(self, *, is_pending: bool) -> bool:
+        """Reading a pending value would compute it now, and again with the rest of the graph."""
+        if has_ended := is_pending and self._end():
+            self._seat.state(Prefetcher).load_ahead()
+        return has_ended
