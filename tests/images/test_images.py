@@ -12,16 +12,18 @@ from made_up_tpu import make_tpu
 from required_patches import assert_all_required_patches_apply
 
 pytestmark = pytest.mark.timeout(1800)
-INSTALL, TRAIN = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:2]
+INSTALL, TRAIN, SPAWN = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:3]
 INSTALL = INSTALL.replace("%tpu_setup", "%tpu_setup --device cpu --cores 2")
 DATA = """
 import os, time, torch, torchvision
 import torch_xla.core.xla_model as xm
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 torch.manual_seed(0)
 inputs = torch.randn(1024, 8)
 labels = (inputs.sum(1) > 0).long()
-train_set = test_set = torch.utils.data.TensorDataset(inputs, labels)
+train_set = torch.utils.data.TensorDataset(inputs, labels)
 class Net(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(8, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 2))
@@ -86,9 +88,10 @@ def image(request):
 
 def train_as_the_readme_does(kernel, attended=True):
     kernel.run(DATA, attended)
-    cell = kernel.run(TRAIN, attended)
-    assert "succeeded on 2 virtual cores" in cell.summary and cell.stderr == "", cell.text
-    assert kernel.last("([core.steps for core in run.cores], run.warnings)") == ([80, 80], [])
+    for code, steps in ((TRAIN, [20]), (SPAWN, [8, 8])):
+        cell = kernel.run(code, attended)
+        assert "succeeded on 2 virtual cores" in cell.summary and cell.stderr == "", cell.text
+        assert kernel.last("([core.steps for core in run.cores], run.warnings)") == (steps, [])
     assert kernel.value("(model.eval()(inputs).argmax(1) == labels).float().mean().item()") > 0.9
 
 
