@@ -48,7 +48,7 @@ class _Pass:
     The prefetching thread shares the host's random state with the core, so it cannot serve a dataset that draws.
     """
 
-    def __init__(self, loader: Any, start_threads: Callable[[Any], None]) -> None:
+    def __init__(self, loader: Any, start_threads: Callable[[Any, Any], None]) -> None:
         self._loader, self.start_threads = loader, start_threads
         self._batches: Iterator[Any] | None = None
         self.is_first, self.is_prefetched = True, False
@@ -91,7 +91,8 @@ class _Nothing(list[Any]):
 
 def _start_prefetching(start: Callable[..., None], self: Any, cpu_loader: Any, *args: Any, **kwargs: Any) -> None:
     begin_pass(current(), cpu_loader)
-    self._pass = _Pass(cpu_loader, lambda loader: start(self, loader, *args, **kwargs))
+    # Not with `self` in the closure: that cycle would keep the dataset until the garbage collector runs.
+    self._pass = _Pass(cpu_loader, lambda owner, loader: start(owner, loader, *args, **kwargs))
     start(self, _Nothing(cpu_loader), *args, **kwargs)
     if len(self._devices) > 1:  # it deals the batches out to several devices
         _use_threads(self)
@@ -101,7 +102,7 @@ def _use_threads(loader: Any) -> None:
     for thread in loader._threads:
         thread.join()
     loader._pass.is_prefetched = True
-    loader._pass.start_threads(loader._pass)
+    loader._pass.start_threads(loader, loader._pass)
 
 
 def _fetch_here(loader: Any, device: Any) -> Any:
