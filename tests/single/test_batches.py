@@ -139,3 +139,17 @@ def test_a_batch_is_loaded_while_the_device_works_and_is_the_same(kernel, then):
     ours, events = kernel.value("seen"), (kernel.directory / "events").read_text()
     kernel.run(AHEAD.format(then=then))
     assert ours == pytest.approx(kernel.value("seen")) and events.startswith("ll|llll|ll|")
+
+
+@pytest.mark.parametrize("rows", ["np.zeros((16, 20_000))", "__import__('pandas').DataFrame(np.zeros((16, 1)))"])
+def test_data_that_the_loop_changes_in_place_is_never_a_batch_late(kernel, rows):
+    kernel.run(f"""%%tpu_train
+class Rows(Dataset):
+    table = {rows}
+    def __len__(self): return 16
+    def __getitem__(self, i): return np.asarray(self.table)[i, 0]
+seen = []
+for x in DataLoader(Rows(), 2):
+    seen.append(x.cuda().sum().item())
+    Rows.table += 1""")
+    assert kernel.value("seen") == list(range(0, 16, 2))

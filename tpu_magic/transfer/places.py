@@ -12,7 +12,7 @@ from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.models import ATOMS, is_machinery
 
 # A longer container holds data, and no settings.
-_LONGEST = 500
+LONGEST = 500
 MISSING = object()
 
 
@@ -59,7 +59,7 @@ def _held_by(value: Any) -> list[Any]:
     """What it leads to, other than through a place."""
     kind = type(value)
     if kind in (list, tuple):
-        return list(value) if len(value) <= _LONGEST else []
+        return list(value) if len(value) <= LONGEST else []
     if kind is functools.partial:
         return [value.func, value.args, value.keywords]
     if kind is MethodType:
@@ -78,7 +78,7 @@ def _places_of(value: Any, enters: Callable[[Any], bool], with_globals: bool) ->
             get = functools.partial(vars(value).get, name, MISSING)
             yield Place(name, get, functools.partial(type.__setattr__, value, name))
     elif not issubclass(kind, ModuleType):
-        if issubclass(kind, dict) and dict.__len__(value) <= _LONGEST:
+        if issubclass(kind, dict) and dict.__len__(value) <= LONGEST:
             yield from (item(value, key) for key in list(dict.keys(value)))
         if kind.__dictoffset__ and (is_own(kind) or enters(value)):
             attributes = object.__getattribute__(value, "__dict__")  # a proxy must not be asked

@@ -20,7 +20,8 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Sub
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.transfer.models import ATOMS
-from tpu_magic.transfer.places import places_in
+from tpu_magic.transfer.patches import is_frame
+from tpu_magic.transfer.places import LONGEST, places_in
 from tpu_magic.worker.checksums import checksum
 from tpu_magic.worker.hooks import fetch_batch
 from tpu_magic.worker.seat import Seat, current
@@ -64,8 +65,15 @@ def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], An
     return (value.get_state, value.set_state) if kind is torch._C.Generator else None
 
 
+def _may_change_unseen(value: Any) -> bool:
+    """Whether comparing it at every step would cost more than loading ahead saves."""
+    if isinstance(value, numpy.ndarray):
+        return type(value) is not numpy.ndarray or value.nbytes > _LARGEST_COMPARED
+    return is_frame(value) or (isinstance(value, list | dict | set) and len(value) > LONGEST)
+
+
 def _stamp(value: Any) -> Any:
-    """Differs once the value has changed. Of a large array it has only the identity."""
+    """Differs once the value has changed."""
     kind = type(value)
     if kind in ATOMS:
         return [value]  # a list compares by identity first, which a NaN needs
@@ -102,16 +110,18 @@ class _Pass:
         found = list(places_in(roots, lambda _: True, _MOST_PLACES, with_globals=True))
         self._roots, self._places = roots, [place for place, _ in found]
         self._generators = list(filter(None, (_generator_access(value) for _, value in found)))
-        self.is_safe = len(found) < _MOST_PLACES
+        self.is_safe = len(found) < _MOST_PLACES and not any(map(_may_change_unseen, self._values()))
         # Whether the loop has once left everything as it was, from its read to its next batch.
         self._is_proven = False
         self._at_the_read: _State | None = None
         # The indexes that were taken ahead, their batch, and the state after loading it.
         self._ahead: tuple[Any, Any, _State] | None = None
 
+    def _values(self) -> list[Any]:
+        return [*self._roots, *(place.get() for place in self._places)]
+
     def _state(self) -> _State:
-        values = [*self._roots, *(place.get() for place in self._places)]
-        settings = [self._seat.runtime.random_state(), *map(_stamp, values)]
+        settings = [self._seat.runtime.random_state(), *map(_stamp, self._values())]
         return _State(settings, host_states(), [get() for get, _ in self._generators])
 
     def _restore(self, state: _State) -> None:
