@@ -105,10 +105,9 @@ class SimulatedRun:
         core.board[counter] += not unless
         self._has_moved = True
 
-    def _print(self, core, text, counter=None):
+    def _print(self, core, text, counter=b.FRESH_BYTES):
         core.output += text.encode()
-        if counter:
-            core.board[counter] += len(text)
+        core.board[counter] += len(text)
 
     def _launch(self, core, collective, seconds):
         if collective:

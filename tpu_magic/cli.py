@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -47,11 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # a terminal that cannot show a character must not lose the report
             stream.reconfigure(errors="backslashreplace")
     try:
-        parsed = _parser().parse_args(sys.argv[1:] if argv is None else argv)
-        return int(parsed.action(parsed))
-    except HelpWanted as help_text:
-        print(help_text, end="")
-        return 0
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except BadUsage as error:
         print(f"tpu-magic: {error}", file=sys.stderr)
         return 2
@@ -63,6 +66,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         if session := sys.modules.get("tpu_magic.run.session"):
             session.current_session().close()
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    try:
+        parsed = _parser().parse_args(arguments)
+    except HelpWanted as help_text:
+        print(help_text, end="")
+        return 0
+    return int(parsed.action(parsed))
 
 
 def _print_error(error: DiagnosedError) -> None:

@@ -17,7 +17,8 @@ _NAME = (
 _NAMES = re.compile(_NAME, re.I)
 _NAME_WORDS = "token secret pass pwd credential key auth"
 # A shorter one is masked only where it stands beside its name.
-_SHORTEST = 6
+SHORTEST = 6
+_HEXADECIMAL = "a b c d e f"
 _MOST_VALUES, _MOST_PARTS = 500, 500
 _NO_SECRET = {*keyword.kwlist, *"true false none null str bytes Optional Any required [masked]".split()}
 # Each captures the secret itself, and is tried only on text that has one of its words.
@@ -33,7 +34,7 @@ _FORMS = [
         ("akia asia aiza ya29", 0, r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,})"),
         ("eyj", 0, r"\b(eyJ[\w-]{8,4000}\.[\w-]{8,}\.[\w-]*)"),
         # Kaggle's and Weights & Biases' keys.
-        ("a b c d e f", 0, r"\b([0-9a-f]{32}(?:[0-9a-f]{8})?)\b"),
+        (_HEXADECIMAL, 0, r"\b([0-9a-f]{32}(?:[0-9a-f]{8})?)\b"),
         ("-----begin", re.S, r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.{0,8000}?-----END)"),
         ("://", 0, r"://[^/\s:@]{0,100}:([^/\s@]{1,200})@"),
         ("bearer basic", re.I, r"\b(?:bearer|authorization: basic)\s+([\w.~+/=-]{8,})"),
@@ -71,14 +72,24 @@ def parts_of(value: Any) -> dict[Any, Any]:
     return dict(islice(value.items(), _MOST_PARTS))
 
 
-def secret_values(named: Mapping[Any, Any], *, with_parts: bool = True) -> Iterator[str]:
-    """The texts among variables, settings or the environment that have a secret's name."""
+def secret_values(named: Mapping[Any, Any]) -> Iterator[str]:
+    """The texts among these variables themselves that have a secret's name."""
     for name, value in list(named.items()):
-        if type(value) is str:
-            if type(name) is str and len(value) < 10_000 and names_a_secret(name) and _is_worth_masking(value):
-                yield value.strip()
-        elif with_parts and type(name) is str and not name.startswith("__"):
-            yield from secret_values(parts_of(value), with_parts=False)
+        if type(value) in (str, bytes) and type(name) is str and len(value) < 10_000 and names_a_secret(name):
+            if _is_worth_masking(text := as_text(value)):
+                yield text.strip()
+
+
+def as_text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+
+
+def tokens_in(text: str) -> list[str]:
+    """The secrets that their form gives away. Not bare hexadecimal numbers, which are mostly ids."""
+    lower = text.lower()
+    forms = (form for words, form in _FORMS if words != _HEXADECIMAL.split() and any(word in lower for word in words))
+    found = (match[match.lastindex or 0] for form in forms for match in form.finditer(text))
+    return list(filter(_is_worth_masking, found))
 
 
 def secret_arguments(words: list[str]) -> Iterator[str]:
@@ -97,12 +108,12 @@ class Masker:
         return len(self._values)
 
     def add(self, values: Iterable[str]) -> None:
-        # Also as `repr` and JSON escape it.
+        # Also as `repr` and JSON escape it, as text or as bytes.
         forms = {
             form
             for value in values
-            if len(value) >= _SHORTEST
-            for form in (value, repr(value)[1:-1], ascii(value)[1:-1])
+            if len(value) >= SHORTEST
+            for form in (value, repr(value)[1:-1], ascii(value)[1:-1], repr(value.encode(errors="replace"))[2:-1])
         }
         if (new := forms.difference(self._values)) and len(self._values) < _MOST_VALUES:
             self._values = sorted([*self._values, *islice(new, _MOST_VALUES)], key=len, reverse=True)

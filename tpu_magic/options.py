@@ -60,6 +60,7 @@ class RunOptions:
     # `--out +a,b`
     also_out: list[str] = field(default_factory=list)
     start_over: bool = False
+    resume_anyway: bool = False
     resume_from: str | None = None
     seed_per_core: bool = False
     log_to: list[str] = field(default_factory=list)
@@ -245,7 +246,7 @@ def add_run_flags(parser: Parser) -> None:
         "--out",
         action=_AddNames,
         metavar="a,b|+a,b|none",
-        help="exactly these names come back; with +, these as well as the usual ones",
+        help="exactly these names come back; with +, these as well as all that the cell makes or changes",
     )
     add(
         "--send",
@@ -269,6 +270,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--time-limit", type=time, metavar="T", help="end cleanly at the last tpu.checkpoint that fits in T")
     add("--name", type=_checked(_run_name), help="keep checkpoints under this name, across runs and kernels")
     add("--start-over", action="store_true", help="set this --name's checkpoints aside, and start at 0")
+    add("--resume-anyway", action="store_true", help="resume although the code, settings or data have changed")
     add("--resume-from", metavar="DIR", help="read the first checkpoint from there, and never write there")
     add(
         "--log-to",

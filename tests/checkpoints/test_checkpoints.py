@@ -188,3 +188,16 @@ def test_a_time_limit_without_checkpoints_warns_and_then_stops(kernel):
     clock.skip(3600)
     assert kernel.finish(cell).ename == "RunError"
     assert kernel.last("(run.status, run.diagnosis.code)") == ("stopped", "time-limit")
+
+
+def test_the_index_of_a_sharded_checkpoint_runs_no_code(kernel):
+    kernel.run("""import pickle
+class Evil:
+    def __reduce__(self): return os.mkdir, ("ran",)
+os.makedirs("theirs/checkpoint-000001.shards/core-0")
+pickle.dump(Evil(), open("theirs/checkpoint-000001.shards/core-0/.metadata", "wb"))
+contents = {"format": 2, "position": 1, "states": {}, "sharded": ["model"], "cores": [{"shards": {}}]}
+torch.save(contents, "theirs/checkpoint-000001.pt")
+""")
+    _, found = kernel.fail("%%tpu_train --resume-from theirs\ntpu.resume(model=nn.Linear(1, 1))")
+    assert found.code == "checkpoint-unusable" and not (kernel.directory / "ran").exists()

@@ -13,17 +13,17 @@ def train(model, optimizer):
     (-model.weight.sum()).backward()
     tpu.step(optimizer)
 from tpu_magic import tpu
-CRASH = None
+def crashes(*place): return os.environ.get("CRASH") == repr(place)
 """
 FOLDS = """%%tpu_train {flags}
-weights, ran = [], []
+weights = []
 for fold in {folds}:
     model, optimizer = new()
     history = []
     for epoch in tpu.epochs(6, model=model, optimizer=optimizer, history=history, {options}):
-        if (fold, epoch) == CRASH: os._exit(1)
+        if crashes(fold, epoch): os._exit(1)
         train(model, optimizer)
-        ran.append((fold, epoch)), history.append(epoch)
+        history.append(epoch)
         score = torch.tensor([1, 3, 2, float("nan"), 3, 9][epoch] if tpu.is_master else epoch)
         tpu.log(score=score.to(tpu.device) * 1, error=-score)
     weights.append(tpu.gather(model.weight.item()))
@@ -52,16 +52,16 @@ def test_core_0_decides_and_the_best_epoch_is_loaded(kernel, options, epochs, we
 
 def test_folds_resume_by_their_key_also_from_a_copy_of_yesterdays_folder(kernel):
     options = "key=fold, maximize='score', stop_after=3"
-    kernel.run("CRASH = ('B/2', 3)")
+    kernel.run("os.environ['CRASH'] = repr(('B/2', 3))")
     kernel.fail(FOLDS.format(flags="--name k", folds="['a', 'B/2']", options=options))
-    kernel.run("CRASH = None")
-    for day, ran in enumerate([[("B/2", 3), ("B/2", 4)], []]):
+    kernel.run("del os.environ['CRASH']")
+    for day, ran in enumerate([2, 0]):
         shutil.rmtree(kernel.directory / f"day{day - 1}", ignore_errors=True)
         (kernel.directory / ".tpu_magic").rename(kernel.directory / f"day{day}")
         kernel.run(FOLDS.format(flags=f"--name k --resume-from day{day}", folds="['B/2', 'a']", options=options))
-        assert kernel.value("ran, weights") == (ran, [[2, 2]] * 2)
+        assert (kernel.last("run.cores[0].steps"), kernel.value("weights")) == (ran, [[2, 2]] * 2)
     kernel.run(FOLDS.format(flags="--name k --start-over", folds="'a'", options=options))
-    assert kernel.value("len(ran)") == 5
+    assert kernel.last("run.cores[0].steps") == 5
 
 
 def test_a_second_loop_on_the_same_model_has_its_own_epochs(kernel):
@@ -98,13 +98,13 @@ model = tpu.replicate(__import__("copy").deepcopy(start))
 optimizer = torch.optim.SGD(model[1:].parameters(), 0.001)
 for epoch in tpu.epochs(4, model=model, optimizer=optimizer, trainable_only=True):
     model[1].requires_grad_(epoch == 0)
-    if CRASH and (tpu.attempt, epoch) == (1, 3): os._exit(1)
+    if crashes(tpu.attempt, epoch): os._exit(1)
     model(torch.ones(500).to(tpu.device)).backward()
     tpu.step(optimizer)
 """
     kernel.run(cell)
     undisturbed = kernel.value("[p.sum().item() for p in model.parameters()]")
-    kernel.run("CRASH = True")
+    kernel.run("os.environ['CRASH'] = '(1, 3)'")
     kernel.run(cell.replace("--retries", "--name small --retries"))
     assert kernel.value("[p.sum().item() for p in model.parameters()]") == undisturbed
     assert max(path.stat().st_size for path in kernel.directory.rglob("checkpoint-*.pt")) < 200_000
@@ -121,6 +121,17 @@ for epoch in tpu.epochs(3, model=model, maximize="val_ac"):
     train(model, optimizer), {log}
 """)
     assert said in found.message and kernel.last("run.results['model'].weight.item()") == steps
+
+
+def test_a_best_epoch_that_could_not_be_written_fails_the_run(kernel):
+    _, found = kernel.fail("""%%tpu_train --name a
+model, optimizer = new()
+for epoch in tpu.epochs(3, model=model, minimize="error"):
+    train(model, optimizer), tpu.log(error=abs(epoch - 1))
+    if epoch == 1: os.symlink("/dev/full", ".tpu_magic/checkpoints/a/checkpoint.part")
+""")
+    assert found.code == "checkpoint-failed" and "best epoch, 1" in found.message
+    assert kernel.last("run.results['model'].weight.item()") == 3
 
 
 def test_break_says_that_the_best_was_not_loaded(kernel):

@@ -37,8 +37,9 @@ def steps(kernel):
 
 def test_folds_train_and_resume_each_by_itself(kernel):
     cell = """%%tpu_train {}
+os.environ["AT"] = "{}"
 def crash(fold, epoch):
-    if (fold, epoch, tpu.attempt) == (1, 1, {}): os.abort()
+    if (fold, epoch, tpu.attempt) == (1, 1, int(os.environ["AT"])): os.abort()
 weights = [fit(2, fold + 1, after=lambda epoch, _: crash(fold, epoch)) for fold in range(3)]
 """
     for flags, crash, trained in [("", 0, 6), ("--name a --retries 1", 1, 3), ("--name a", 0, 0)]:
@@ -47,11 +48,11 @@ weights = [fit(2, fold + 1, after=lambda epoch, _: crash(fold, epoch)) for fold 
         assert list(kernel.warnings()) == ["resume-overrides"] * (not trained)
 
 
-def test_a_resume_that_overrides_the_cell_says_so_and_start_over_does_not(kernel):
+def test_a_resume_with_other_settings_is_refused_and_start_over_sets_it_aside(kernel):
     kernel.run("%%tpu_train --name a\nweight = fit(2, 0.5)")
-    kernel.run("%%tpu_train --name a\nweight = fit(3, 0.25, weight_decay=0.1)")
-    message = kernel.warnings()["resume-overrides"].message
-    assert "lr = 0.25 with 0.5" in message and "weight_decay = 0.1 with 0" in message
+    _, found = kernel.fail("%%tpu_train --name a\nweight = fit(3, 0.25, weight_decay=0.1)")
+    assert found.code == "resume-changed" and steps(kernel) == 0
+    assert "lr of `optimizer` was 0.5, and is now 0.25" in found.message and "weight_decay" in found.message
     kept = len(all_checkpoints(folder(kernel)))
     kernel.run("%%tpu_train --name a --start-over\nweight = fit(3, 0.25)")
     assert kernel.value("weight") == -0.75 and kernel.warnings() == {}
@@ -69,16 +70,33 @@ def test_resume_from_only_reads(kernel):
         assert said in kernel.attempt(f"%%tpu_train --resume-from {source}\npass").stderr
 
 
-def test_a_run_deletes_no_checkpoint_of_another(kernel):
+def test_a_run_deletes_no_checkpoint_that_has_got_further(kernel):
     kernel.run("%%tpu_train --name a\nfit(6)")
     theirs = set(newest_first(folder(kernel)))
     kernel.run("%%tpu_train --name a\nfit(4, resume=False)")
     assert theirs < set(newest_first(folder(kernel))) and len(newest_first(folder(kernel))) == 4
 
 
+@pytest.mark.parametrize(
+    ("flags", "call", "most"), [("", "fit({} + 1)", 2), ("", "fit(2, resume=False)", 2), ("--start-over", "fit(2)", 4)]
+)
+def test_running_the_same_training_again_takes_no_more_room(kernel, flags, call, most):
+    for turn in range(4):
+        kernel.run(f"%%tpu_train --name a {flags}\n{call.format(turn)}")
+    assert len(list(folder(kernel).rglob("*.pt"))) == most
+    assert "the checkpoints of --name a" in kernel.run("%tpu_doctor").stdout
+
+
+def test_what_start_over_has_set_aside_of_another_training_stays(kernel):
+    for rate in (1, 2, 3):
+        kernel.run(f"%%tpu_train --name a --start-over\nfit(2, {rate})")
+    assert len(list(folder(kernel).glob("set-aside-*/*.pt"))) == 4
+    assert "--start-over has set aside" in kernel.run("%tpu_doctor").stdout
+
+
 def test_the_last_finite_checkpoint_outlives_those_that_are_not(kernel):
-    kernel.run("%%tpu_train --name a\nfit(5, after=lambda epoch, m: epoch and nn.init.constant_(m.weight, np.nan))")
-    cell = kernel.run("%%tpu_train --name a\nweight = fit(2)")
+    kernel.fail("%%tpu_train --name a\nfit(5, after=lambda epoch, m: epoch and nn.init.constant_(m.weight, np.nan))")
+    cell = kernel.run("%%tpu_train --name a --resume-anyway\nweight = fit(2)")
     assert "Resumed at position 1" in cell.summary and kernel.value("weight") == -2
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from tpu_magic.machine.processes import identity
 from tpu_magic.protocol.outcome import Run
-from tpu_magic.record.store import MOST_RESULTS, prune
+from tpu_magic.record.pruning import MOST_RESULTS, prune
 from tpu_magic.record.writer import Recorder
 
 CONTEXT = {"label": "", "source": "", "definitions": {}, "versions": {}, "settings": {}}

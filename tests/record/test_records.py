@@ -9,7 +9,7 @@ from command_line import tpu_magic
 from harness import SESSION, until
 from saved_charts import pictures
 
-from tpu_magic.record.store import prune
+from tpu_magic.record.pruning import prune
 
 
 def test_a_run_can_be_read_after_its_kernel_was_killed(new_kernel, tmp_path):

@@ -49,9 +49,9 @@ def test_a_secret_that_comes_in_pieces_or_is_known_late_leaves_the_log(tmp_path_
     logs, data = Logs(folder, masker), "it is mot de passe é\n".encode() + b"\xff"
     for start in range(0, len(data), size):
         logs.add("core-0", data[start : start + size])
-        logs.mask(is_final=False)
+        logs.flush(is_final=False)
     masker.add(["mot de passe é"])
-    logs.mask(is_final=True)
+    logs.flush(is_final=True)
     assert (folder / "core-0.log").read_bytes() == b"it is [masked]\n\xff"
 
 

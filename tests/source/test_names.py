@@ -1,4 +1,5 @@
 import ast
+import tracemalloc
 
 import pytest
 
@@ -58,3 +59,31 @@ def test_the_mode_that_auto_picks(source, mode):
     tree, usage = ast.parse(source), Usage()
     usage.add_tree(tree, {}, analyse(tree).unused)
     assert usage.mode({}) == mode
+
+
+@pytest.mark.parametrize(
+    ("source", "own"),
+    [
+        ("a = 1\nhelper()", True),
+        ("helper()\na = 1", False),
+        ("for a in data:\n  helper()", True),
+        ("for a in data:\n  helper()\nother()", False),
+        ("if c:\n  a = 1\nhelper()", False),
+        ("if c:\n  a = 1\nelse:\n  a = 2\nhelper()", True),
+        ("if c:\n  a = 1\nelse:\n  helper()\n  a = 2", False),
+        ("try:\n  a = 1\nfinally:\n  helper()", False),
+    ],
+)
+def test_whether_a_helper_gets_the_cells_own_value(source, own):
+    assert ("a" in analyse(ast.parse(source)).needed["helper"]) == own
+
+
+def test_the_memory_for_a_long_cell_grows_with_its_length():
+    peaks = []
+    for lines in (500, 2000):
+        tree = ast.parse("\n".join(f"w{n} = v{n} + [1]" for n in range(lines)))
+        tracemalloc.start()
+        analyse(tree)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 6 * peaks[0]

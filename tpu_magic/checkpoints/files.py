@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 from tpu_magic.machine.files import replacing
 
+SET_ASIDE = "set-aside-"
 # The newest, and one to fall back on.
-_KEPT = 2
+KEPT = 2
 _NAME = re.compile(r"checkpoint-(\d+)(\.nan)?\.pt(\.damaged)?")
 _SERIES = re.compile(r"series-.+")
 # Any other failure of fsync only means that this mount, such as Google Drive, does not offer it.
@@ -80,7 +81,7 @@ def add_checkpoint(path: Path, write: Callable[[BinaryIO], None], others: Contai
         _sync(directory)
     finally:
         os.close(directory)
-    for finite, kept in ((True, _KEPT), (False, 1)):
+    for finite, kept in ((True, KEPT), (False, 1)):
         for old in [old for old in newest_first(folder, finite=finite) if str(old) not in others][kept:]:
             old.unlink()
             shutil.rmtree(shards_of(old), ignore_errors=True)
@@ -113,6 +114,6 @@ def link_checkpoint(source: Path, target: Path) -> None:
 def keep_as_best(source: Path, folder: Path, epoch: int) -> None:
     """The one before stays too, since the checkpoint to fall back on may name it."""
     link_checkpoint(source, best_path(folder, epoch))
-    for old in sorted(path for path in folder.glob("best-*.pt") if path <= best_path(folder, epoch))[:-_KEPT]:
+    for old in sorted(path for path in folder.glob("best-*.pt") if path <= best_path(folder, epoch))[:-KEPT]:
         old.unlink()
         shutil.rmtree(shards_of(old), ignore_errors=True)

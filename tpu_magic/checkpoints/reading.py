@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from tpu_magic.checkpoints import shard_files, state
+from tpu_magic.checkpoints.secret_texts import with_secrets
+from tpu_magic.transfer.secret_filter import SecretFilter
 
 FORMAT = 3
 
 
-def _open(path: Path) -> dict[str, Any]:
+def open_checkpoint(path: Path) -> dict[str, Any]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         version = saved["format"]
@@ -21,7 +23,16 @@ def _open(path: Path) -> dict[str, Any]:
         raise state.Misfit("tpu.checkpoint did not write it, or it holds pickled code") from None
     if version not in range(1, FORMAT + 1):
         raise state.Misfit(f"it has format {version}, from a newer tpu_magic")
-    return {"steps": 0, "kinds": {}, "settings": None, "sharded": [], "partial": [], "notes": {}, **saved}
+    return {
+        "steps": 0,
+        "kinds": {},
+        "settings": None,
+        "sharded": [],
+        "partial": [],
+        "notes": {},
+        "training": None,
+        **saved,
+    }
 
 
 def is_whole(path: Path) -> bool:
@@ -35,15 +46,15 @@ def is_whole(path: Path) -> bool:
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return False
     try:
-        cores = _open(path).get("cores", [])
+        cores = open_checkpoint(path).get("cores", [])
     except state.Misfit:  # not damaged, and refused when it is read
         return True
     return all(shard_files.is_whole(path, rank, core) for rank, core in enumerate(cores))
 
 
-def read_checkpoint(path: Path, rank: int, world_size: int | None) -> dict[str, Any]:
+def read_checkpoint(path: Path, rank: int, world_size: int | None, secrets: SecretFilter) -> dict[str, Any]:
     """With this core's shards among the states. Without `world_size`, only states that are whole. Raises Misfit."""
-    saved = _open(path)
+    saved = with_secrets(open_checkpoint(path), secrets)
     count = len(saved["cores"])
     if saved["sharded"] and count > 1 and count != world_size:
         raise state.Misfit(
@@ -54,10 +65,10 @@ def read_checkpoint(path: Path, rank: int, world_size: int | None) -> dict[str, 
     return {**saved, "states": states, "position": state.revived(saved["position"])}
 
 
-def fill_hollow(path: Path, stateful: dict[str, Any]) -> None:
+def fill_hollow(path: Path, stateful: dict[str, Any], secrets: SecretFilter) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{path} is gone")
-    states = read_checkpoint(path, 0, None)["states"]
+    states = read_checkpoint(path, 0, None, secrets)["states"]
     for name, value in stateful.items():
         # A model copies the tensors. Anything else would go on using those that lie in the file.
         state.restore(value, states[name] if isinstance(value, torch.nn.Module) else copy.deepcopy(states[name]))

@@ -1,5 +1,6 @@
-"""The sharded part of a checkpoint, which each core writes and reads itself with torch.distributed.checkpoint."""
+"""The sharded part of a checkpoint, which each core writes itself with torch.distributed.checkpoint."""
 
+import io
 import warnings
 import zlib
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from tpu_magic.checkpoints import state
 from tpu_magic.checkpoints.files import shards_of
+from tpu_magic.checkpoints.without_code import load_inert
 
 _SHARD = "__shard__"
 
@@ -25,11 +27,11 @@ def _checksum(path: Path) -> int:
     return value
 
 
-def _call(name: str, tensors: dict[str, Any], **settings: Any) -> None:
+def _save(tensors: dict[str, Any], **settings: Any) -> None:
     import torch.distributed.checkpoint as dcp
 
-    # In torch 2.6, only the older functions can leave the process group alone.
-    action = getattr(dcp, f"{name}_state_dict" if torch.__version__ < "2.7" else name)
+    # In torch 2.6, only the older function can leave the process group alone.
+    action = dcp.save_state_dict if torch.__version__ < "2.7" else dcp.save
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that it works in one process, as asked
@@ -51,7 +53,7 @@ def save(path: Path, rank: int, states: dict[str, Any], planner: Any) -> dict[st
     outline = {name: state.storable(value, name, set_aside) for name, value in states.items()}
     folder = _folder(path, rank)
     # Some mounts refuse fsync, and the checksums tell if a file did not reach the disk.
-    _call("save", tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), planner=planner)
+    _save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=False), planner=planner)
     return {"shards": outline, "files": {file.name: _checksum(file) for file in folder.iterdir()}}
 
 
@@ -62,13 +64,28 @@ def is_whole(path: Path, rank: int, core: dict[str, Any]) -> bool:
         return False
 
 
-def load(path: Path, rank: int, core: dict[str, Any]) -> dict[str, Any]:
-    import torch.distributed.checkpoint as dcp
+def _read_tensors(folder: Path) -> dict[str, Any]:
+    """torch's own reader would unpickle the index, and so run whatever that names."""
+    index, pieces = load_inert(folder / ".metadata"), dict[str, list[Any]]()
+    for chunk, place in index.storage_data.items():
+        pieces.setdefault(chunk.fqn, []).append((chunk.offset.arguments[0], place))
+    tensors = {}
+    for key, described in index.state_dict_metadata.items():
+        for offsets, place in pieces[key]:
+            with open(folder / Path(place.relative_path).name, "rb") as file:
+                file.seek(place.offset)
+                piece = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+            if key not in tensors:
+                tensors[key] = torch.empty(described.size.arguments[0], dtype=piece.dtype)
+            tensors[key][tuple(slice(at, at + size) for at, size in zip(offsets, piece.shape, strict=True))] = piece
+    return tensors
 
-    reader = dcp.FileSystemReader(_folder(path, rank))
-    described = reader.read_metadata().state_dict_metadata
-    tensors = {key: torch.empty(item.size, dtype=item.properties.dtype) for key, item in described.items()}
-    _call("load", tensors, storage_reader=reader)
+
+def load(path: Path, rank: int, core: dict[str, Any]) -> dict[str, Any]:
+    try:
+        tensors = _read_tensors(_folder(path, rank))
+    except Exception:  # unpickling a stranger's bytes raises anything
+        raise state.Misfit("tpu.checkpoint did not write its shards, or they hold pickled code") from None
 
     def filled(value: Any) -> Any:
         if isinstance(value, dict):

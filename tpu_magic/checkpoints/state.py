@@ -130,7 +130,8 @@ def revived(value: Any) -> Any:
 def check_fit(name: str, value: Any, saved: Any, saved_kind: str | None) -> None:
     """Before anything is changed: load_state_dict would stop halfway, or notice only at the next step."""
     value = _stateful(value)
-    is_other_kind = saved_kind not in (None, kind_of(value))
+    # Format 2 names accelerate's wrapper, and not what is inside.
+    is_other_kind = saved_kind not in (None, kind_of(value), "AcceleratedOptimizer", "AcceleratedScheduler")
     if is_scheduler(value) and is_other_kind:
         raise Misfit(f"`{name}` is a {kind_of(value)}, and a {saved_kind} was saved")
     if isinstance(value, torch.nn.Module):

@@ -151,6 +151,16 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "add `--mode single`, which splits each batch. In code for each core, take the batches from `tpu.loader`, "
             "or give the DataLoader a `DistributedSampler`.",
         ),
+        "optimizer-detached": (
+            "The optimizer has the parameters of another model, or those from before the model moved to the device, "
+            "so nothing is trained.",
+            "move the model with `tpu.replicate(model)`, or build the optimizer after `model.to(device)`.",
+        ),
+        "nan-loss": (
+            "The loss is NaN or infinite. That is a warning while the weights are finite, and ends the run once they "
+            "are not.",
+            "lower the learning rate, clip the gradients, and look for a log, root or division of 0 in the loss.",
+        ),
         "core-crashed": (
             "A training process died without raising an exception.",
             "run the cell again under `%%tpu_train`, which names the core and line. If it comes and goes, "
@@ -181,6 +191,11 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
         "shm-exhausted": (
             "`/dev/shm`, through which loader workers pass batches, is full.",
             "lower `num_workers` or `prefetch_factor`, or start the container with `--shm-size=8g`.",
+        ),
+        "too-many-files": (
+            "The kernel is close to its limit of open files.",
+            "close the files that the notebook has left open, or raise the limit: "
+            "`resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))`, or `ulimit -n 4096` before Jupyter starts.",
         ),
         "unknown": (
             "The failure is of no known kind.",
@@ -214,12 +229,18 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "wait for that run or stop it, or choose another `--name`.",
         ),
         "checkpoint-failed": (
-            "A checkpoint could not be written. The training goes on, and earlier ones are intact.",
+            "A checkpoint could not be written. The training goes on, and earlier ones are intact. The run fails at "
+            "the end of `tpu.epochs` if it was that of the best epoch.",
             "free some disk space, or set `TPU_MAGIC_HOME` to a folder that has room.",
         ),
         "checkpoint-damaged": (
             "The newest checkpoint is damaged, so the one before it was used.",
             "nothing is needed. The damaged file is kept with the ending `.damaged`, and can be deleted.",
+        ),
+        "resume-changed": (
+            "The model, the data, the loop or one of its settings is not the one that the checkpoint was trained with.",
+            "add `--start-over` to train from the beginning, or `--resume-anyway` to go on from the checkpoint's "
+            "weights and position with what the cell has now.",
         ),
         "checkpoint-unusable": (
             "The checkpoint does not fit the model, or cannot be read. It is kept.",
@@ -242,7 +263,7 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "look at the line shown. If it is meant to take this long, put it in `with tpu.patience('2h'):`.",
         ),
         "exit-stall": (
-            "The cell finished, but its processes did not exit.",
+            "The cell finished, but its processes did not exit. The run fails if that has cut a file short.",
             "join the threads that the cell starts, or create them with `daemon=True`.",
         ),
     },
@@ -268,21 +289,18 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "A breakpoint was reached where no prompt can be shown: in a batch run, a map, or a loader's worker.",
             "run the cell in an interactive notebook to debug it, or remove the breakpoint.",
         ),
-        "nan-loss": (
-            "The loss is NaN or infinite, and the weights most likely are too from then on.",
-            "lower the learning rate, clip the gradients, and look for a log, root or division of 0 in the loss.",
-        ),
         "ram-pressure": (
             "RAM is nearly used up.",
             "lower `num_workers`, and load large data in an earlier cell, so that the cores share one copy.",
         ),
         "results-left": (
-            "The cell made or changed something that is not in the notebook. The summary names it.",
-            "run `%tpu_runs --restore`, or name it in `--out +a,b` next time.",
+            "Something that the cell made or changed cannot be copied to the notebook. The run fails if it is a change "
+            "to one of the notebook's objects.",
+            "save that value to a file inside the cell, and name the results that you want with `--out a,b`.",
         ),
         "resume-overrides": (
-            "`tpu.resume` replaced a setting that the cell has changed, or left nothing to train.",
-            "set the new value after `tpu.resume`, raise the number of epochs, or add `--start-over` to begin at 0.",
+            "The checkpoint is from the end of the training, so the resume has left nothing to train.",
+            "raise the number of epochs, or add `--start-over` to begin at 0.",
         ),
         "straggler": (
             "One core is much slower than the others, and they wait for it at every step.",
@@ -292,10 +310,6 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
             "A library lacks something that tpu_magic patches, so its release is one that we have not tested. A run "
             "that depends on the patch fails with this code, and any other goes on.",
             "install the release that the message names.",
-        ),
-        "optimizer-detached": (
-            "The optimizer has the parameters from before the model moved to the device, so nothing is trained.",
-            "move the model with `tpu.replicate(model)`, or build the optimizer after `model.to(device)`.",
         ),
     },
 }

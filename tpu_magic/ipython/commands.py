@@ -9,6 +9,7 @@ from typing import Any
 from IPython.display import display
 
 from tpu_magic.errors import BadUsage, DiagnosedError, RunError, SetupError
+from tpu_magic.ipython.absent import AbsentWatch
 from tpu_magic.ipython.chip_watch import ChipWatch, guess_taker
 from tpu_magic.ipython.keeping import Keeper
 from tpu_magic.ipython.notebook import notebook_of, notebook_path
@@ -28,7 +29,6 @@ from tpu_magic.run.script import script_request
 from tpu_magic.run.session import current_session
 from tpu_magic.run.setup import Setup, prove
 from tpu_magic.source.cell import cell_program, parse_cell
-from tpu_magic.transfer.lending import settle_loans
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
 from tpu_magic.views.widget import is_attended, screen_for
 
@@ -45,11 +45,8 @@ class Commands:
             profile.prepare_kernel()
         self._chip_watch = ChipWatch(shell, self._session)
         self._keeper = Keeper(shell, self._session)
+        self._absent_watch = AbsentWatch(shell, self._session.absent)
         self._post_mortem = PostMortem(shell, self._session)
-        shell.events.register("post_run_cell", self._after_cell)
-
-    def _after_cell(self, *_: Any) -> None:
-        settle_loans()
 
     def _checklist(self) -> Checklist:
         return NotebookChecklist() if is_attended(self._shell) else Checklist()
@@ -109,7 +106,9 @@ class Commands:
         program = cell_program(label, cell, self._shell.compile.flags)
         Sources({program.filename: (label, program.source)}).register()
         self._run(
-            Request(program, parse_cell(program), label, options, notebook, variables, f"%%tpu_train {line}".strip())
+            Request(
+                program, parse_cell(program), label, options, notebook, variables, magic=f"%%tpu_train {line}".strip()
+            )
         )
 
     def run_script(self, options: RunOptions, script: str, arguments: list[str]) -> None:
@@ -173,9 +172,9 @@ class Commands:
 
     def shut_down(self) -> None:
         self._undo_patch()
-        self._shell.events.unregister("post_run_cell", self._after_cell)
         self._chip_watch.stop()
         self._keeper.close()
+        self._absent_watch.close()
         self._post_mortem.close()
         self._session.keeping.end()
         self._disarm()

@@ -8,11 +8,16 @@ from IPython.display import display
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.faults import Fuses
+from tpu_magic.ipython.notebook import notebook_of
 from tpu_magic.machine.interrupts import interrupts_deferred
 from tpu_magic.record.results import Results
-from tpu_magic.record.store import RESULTS
+from tpu_magic.record.store import RESULTS, Record
+from tpu_magic.run.map_results import map_results
 from tpu_magic.run.results_summary import applied_facts, lost_facts, restore_command
 from tpu_magic.run.session import Session
+from tpu_magic.run.vaults import known_secrets
+from tpu_magic.transfer.secret_filter import SecretFilter
+from tpu_magic.units import counted
 from tpu_magic.views import html as h
 from tpu_magic.views.live import close_widget, widget_bundle
 from tpu_magic.views.text import listed
@@ -37,7 +42,8 @@ class Keeper:
         for table in tables:
             table.let_go(holders)
 
-    def _find(self, wanted: str | None) -> tuple[str, Results]:
+    def _find(self, wanted: str | None) -> tuple[str, Results | Record]:
+        """A map has no results of its own, only a record."""
         known, last = self._session.results, self._session.last_run
         wanted = last.id if last and wanted in (None, "last") else wanted
         if wanted and len(own := [run_id for run_id in known if wanted in run_id]) == 1 and len(wanted) > 15:
@@ -46,6 +52,8 @@ class Keeper:
         record = self._session.library.pick(records, wanted)
         if record.status == "running":
             raise BadUsage(f"run {record.id} is still going. Wait for it, or stop it.")
+        if record.is_a_map:
+            return record.id, record
         try:
             results = known[record.id] if record.id in known else Results.read(record.directory / RESULTS)
         except ValueError as error:
@@ -60,18 +68,35 @@ class Keeper:
     def restore(self, wanted: str | None, names: list[str]) -> str:
         """Without `names`, all. Returns what to tell the user."""
         run_id, results = self._find(wanted)
+        notebook = notebook_of(self._shell)
+        secrets = SecretFilter(known_secrets(notebook.visible(), notebook.history))
+        if isinstance(results, Record):
+            return self._restore_map(results, secrets)
         for name in names:
             if not results.named([name]):
                 why = f" ({results.manifest.lost[name]})" if name in results.manifest.lost else ""
                 raise BadUsage(f"run {run_id} has no result `{name}`{why}. It has {listed(list(results))}.")
         positions = results.named(names) if names else [at for at, _ in results.listed()]
+        masked = results.take_secrets(secrets)
         with interrupts_deferred():
             applied = results.restore(self._shell.user_ns, positions, self._session.limits.results)
+            if not (names or applied.taken_back):
+                self._session.absent.note(run_id, results, applied, self._shell.user_ns, with_imports=True)
         if (kept := self._session.keeping.cores) and kept.run_id == run_id:
             kept.follower.note_restored(self._shell.user_ns, results, applied.entries)
         step = f", step {results.manifest.step:,}" if results.manifest.step else ""
         facts = applied_facts(results, applied, f"Restored from run {run_id}{step}")
+        if masked:
+            facts.append(f"Secrets are not stored, so the results have asterisks in place of: {listed(masked)}.")
         return "\n".join(facts + lost_facts(results, applied) if applied.failed or not names else facts)
+
+    def _restore_map(self, record: Record, secrets: SecretFilter) -> str:
+        map_id, errors = self._session.map_errors
+        values = map_results(record, errors if map_id == record.id else {}, lambda item: item.take_secrets(secrets))
+        self._shell.user_ns["map_results"] = values
+        failed = sum(isinstance(value, Exception) for value in values)
+        counts = f"{counted(len(values) - failed, 'value')} and {counted(failed, 'exception')}"
+        return f"Restored from map {record.id}: map_results, with {counts}."
 
     def offer_button(self, run_id: str) -> None:
         import ipywidgets

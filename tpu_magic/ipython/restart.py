@@ -8,6 +8,8 @@ from tpu_magic.errors import BadUsage
 from tpu_magic.ipython.notebook import notebook_of
 from tpu_magic.ipython.variables import restore_variables, save_variables, set_aside
 from tpu_magic.machine.platform import home
+from tpu_magic.run.vaults import known_secrets
+from tpu_magic.transfer.secret_filter import SecretFilter
 from tpu_magic.views import html as h
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.text import listed, with_reasons
@@ -39,7 +41,8 @@ def restart(shell: Any) -> str:
     waiting = _take_back_unrestored(path, shell)
     notebook = notebook_of(shell)
     try:
-        carried = save_variables(path, notebook.namespace, notebook.hidden)
+        secrets = SecretFilter(known_secrets(notebook.visible(), notebook.history))
+        carried = save_variables(path, notebook.namespace, notebook.hidden, secrets)
     except OSError as error:
         raise BadUsage(
             f"the kernel was not restarted, because its variables could not be saved: {error}. "
@@ -91,3 +94,5 @@ def restore_after_restart(shell: Any, checklist: Checklist) -> None:
     checklist.passed(f"Restored from before the restart: {listed(carried.returned) or 'nothing'}")
     if carried.left:
         checklist.caution(f"Not restored: {with_reasons(carried.left)}")
+    if carried.masked:
+        checklist.caution(f"Secrets are not stored, so set them again in: {listed(carried.masked)}")

@@ -45,3 +45,17 @@ def text_of(path: Path | str) -> str:
         return Path(path).read_text(errors="replace")
     except OSError:
         return ""
+
+
+def folder_size(folder: Path | str, counted: set[tuple[int, int]] | None = None) -> int:
+    """A file with several names counts once, also across the calls that share `counted`."""
+    total, counted = 0, set() if counted is None else counted
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            stat = entry.stat(follow_symlinks=False)
+            if entry.is_dir(follow_symlinks=False):
+                total += folder_size(entry.path, counted)
+            elif stat.st_nlink == 1 or (stat.st_dev, stat.st_ino) not in counted:
+                counted.add((stat.st_dev, stat.st_ino))
+                total += stat.st_size
+    return total

@@ -1,8 +1,11 @@
 """The limits on locked memory and on the address space, under which libtpu cannot start."""
 
+import os
 import resource
 from dataclasses import dataclass
 
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.errors import DiagnosedError
 from tpu_magic.units import size
 
 
@@ -21,3 +24,15 @@ class ResourceLimits:
 def read_resource_limits() -> ResourceLimits:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_AS))
     return ResourceLimits(*(None if limit == resource.RLIM_INFINITY else limit for limit in limits))
+
+
+def require_descriptors(needed: int, refusal: type[DiagnosedError]) -> None:
+    """Before anything is opened, since running out half way would leave some open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        free = limit - sum(int(fd) < limit for fd in os.listdir("/proc/self/fd"))
+    except OSError:  # listing them takes one
+        free = 0
+    if free < needed:
+        message = f"This process may open only {free} more files, of {limit} in all, and {needed} are needed."
+        raise refusal(finding("too-many-files", message))

@@ -21,6 +21,8 @@ from enum import IntEnum
     DOUBTS,  # syncs that may have dropped a collective, so that the ledger may be wrong
     BACKGROUND_BYTES,  # printed by threads that the core does not wait for
     REPEATED_BYTES,  # printed by the core, as it has just before
+    FRESH_BYTES,  # the rest of what the core's Python code has printed
+    POLLS,  # how often it has asked whether a program has ended
     BATCH,
     BATCHES,
     BATCH_SIZE,
@@ -59,6 +61,7 @@ from enum import IntEnum
     GIVE,
     # The rest is written by the process's agent thread.
     HEARTBEAT,
+    UNFINISHED,  # a thread that holds up the exit is writing a file
     GRAPHS,  # that have ended while the host stood still
     COMPILING,
     COMPILES,
@@ -67,7 +70,7 @@ from enum import IntEnum
     HBM_USED,
     HBM_LIMIT,
     LEDGER,  # a ring of the ids of the latest collectives sent to the device
-) = range(58)
+) = range(61)
 
 # A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
 LEDGER_LENGTH = 4096

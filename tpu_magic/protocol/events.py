@@ -35,6 +35,13 @@ class Warned(Event):
 
 
 @dataclass(frozen=True)
+class Spoiled(Event):
+    """The cell's code has ended well, and yet the run must fail."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
 class Faulted(Event):
     """A fault in our own watching."""
 
@@ -232,6 +239,8 @@ class ResultsWritten(Event):
     is_hollow: bool = False
     # On kept cores: the paths to the notebook's objects that they name, and that this cell did not send.
     paths: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    # By gap of the manifest, the secret that has been taken out.
+    secrets: dict[Any, bytes] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

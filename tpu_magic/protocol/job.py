@@ -80,19 +80,18 @@ class Program:
 
 @dataclass(frozen=True)
 class ResultRules:
-    """What a success puts into the notebook: `names`, or if that is None, the usual ones; and `also`."""
+    """What a success puts into the notebook: `names`, or if that is None, everything; and `also`."""
 
     names: list[str] | None = None
     also: list[str] = field(default_factory=list)
-    inputs: frozenset[str] = frozenset()
+    # By variable: the statement that imports it, if nothing else in the cell assigns it.
+    imports: dict[str, str] = field(default_factory=dict)
     # Where all results are kept. Without it, none are looked for.
     folder: str = ""
     # A script's variables matter only if it fails.
     only_in_a_rescue: bool = False
     # Variables of the notebook that are not sent, and that the cell may set and then delete.
     deletable: frozenset[str] = frozenset()
-    # What an earlier cell on kept cores has made. A change to one comes back as a new value would.
-    own: frozenset[str] = frozenset()
 
     @property
     def asked_for(self) -> list[str]:
@@ -105,10 +104,11 @@ class CheckpointRules:
 
     folder: str = ""
     resume_from: str = ""
-    # The files that were there before this run, which it never deletes.
+    # The files that were there before this run. It deletes only those of the same training that it has overtaken.
     of_others: frozenset[str] = frozenset()
     # Whether a flag relies on them, such as --name or --retries.
     are_asked_for: bool = False
+    resumes_anyway: bool = False
 
 
 @dataclass(frozen=True)
@@ -233,8 +233,8 @@ class Cell:
     identifiers: frozenset[str] = frozenset()
     # Whether that code takes a core's part out of a tensor, as in `batch[rank::world_size]`.
     slices_by_rank: bool = False
-    # The platform's secrets that the notebook has fetched. A result that holds one is not written to disk.
-    secrets: tuple[str, ...] = field(default=(), repr=False)
+    # The secrets that the notebook knows, each with where it has them. None is written to disk.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def device_seed(self) -> int | None:

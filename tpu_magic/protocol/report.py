@@ -22,6 +22,10 @@ class Reading:
     stopped: bool
     # None for a thread that was caught awake.
     waits_for_lock: bool | None
+    # Of the other programs that it has started, which are not among the marks.
+    program_bytes: int = 0
+    waits_for_program: bool = False
+    polls: int = 0
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tpu_magic.errors import BadUsage
 from tpu_magic.machine.files import replacing
 from tpu_magic.machine.platform import home, make_home_folder
 from tpu_magic.machine.processes import identity, is_alive
-from tpu_magic.record.store import Record, read_record, run_directories
+from tpu_magic.record.store import ITEMS, Record, read_record, run_directories
 
 _ELSEWHERE = "elsewhere.json"
 _MOST_HOMES = 20
@@ -40,6 +40,7 @@ class Library:
         first = self._first_home
         others = [str(first), *self._homes] if first and not os.environ.get("TPU_MAGIC_HOME") else []
         found = {path.name: path for folder in (*others, str(home())) for path in run_directories(Path(folder, "runs"))}
+        found.update({item.name: item for path in list(found.values()) for item in run_directories(path / ITEMS)})
         return [found[name] for name in sorted(found, reverse=True)]
 
     def records(self) -> list[Record]:

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,9 +15,11 @@ from typing import Any, BinaryIO
 from tpu_magic.machine.files import make_private_folder, replacing
 from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.record.originals import Originals
+from tpu_magic.record.pruning import OWN_CHECKPOINT
 from tpu_magic.record.store import MANIFEST
 from tpu_magic.transfer.models import unwrapped
 from tpu_magic.transfer.result_loader import Loader, Policy
+from tpu_magic.transfer.secret_filter import Gap, SecretFilter
 from tpu_magic.transfer.store import FORMAT, Entry, Manifest, Source, as_variable, variable_of
 
 # Of the free RAM, what results may take. The notebook needs the rest to use them.
@@ -30,7 +32,6 @@ class Applied:
 
     entries: list[int] = field(default_factory=list)
     failed: dict[int, str] = field(default_factory=dict)
-    too_large: list[int] = field(default_factory=list)
     is_mapped: bool = False
     # Why nothing at all was changed, if so.
     taken_back: str = ""
@@ -48,6 +49,11 @@ class Results(Mapping[str, Any]):
         self.folder, self.manifest = folder, manifest or Manifest()
         self.originals = Originals()
         self._memory = memory
+        # Whether the cell's functions may read the notebook's variables, once all results are among those.
+        self.shares_globals = True
+        # What has been taken out of the file. Only the kernel of the run is sure to know it.
+        self.secrets: dict[Gap, bytes] = {}
+        self._known = SecretFilter({})
         # The groups of inputs that have been brought up to date.
         self._settled: set[int] = set()
         self._diverted: dict[str, MutableMapping[str, Any]] = {}
@@ -60,10 +66,10 @@ class Results(Mapping[str, Any]):
     def read(cls, folder: Path) -> Results:
         """Raises ValueError for results that are there and cannot be read."""
         try:
-            if (folder / MANIFEST).stat().st_uid != os.geteuid() and os.geteuid() != 0:
+            if any(path.stat().st_uid != os.geteuid() for path in (folder / MANIFEST, *folder.iterdir())):
                 raise ValueError("they belong to another user, and loading them would run that user's code")
             data = json.loads((folder / MANIFEST).read_bytes())
-            if data["format"] != FORMAT:
+            if data["format"] not in range(1, FORMAT + 1):
                 raise ValueError(f"they have format {data['format']}, from a newer tpu_magic")
             return cls(folder, Manifest.from_json(data))
         except (FileNotFoundError, NotADirectoryError):
@@ -71,11 +77,12 @@ class Results(Mapping[str, Any]):
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"{folder / MANIFEST} cannot be read ({type(error).__name__})") from None
 
-    def save(self) -> None:
+    def save(self, mask: Callable[[str], str] = str) -> None:
         """Lets a later kernel find them. Raises OSError."""
         make_private_folder(self.folder)
         with replacing(self.folder / MANIFEST) as file:
-            file.write(json.dumps(self.manifest.as_json()).encode())
+            lost = {name: mask(why) for name, why in self.manifest.lost.items()}  # an error's text may quote anything
+            file.write(json.dumps({**self.manifest.as_json(), "lost": lost}).encode())
 
     def remove_other_files(self) -> None:
         with contextlib.suppress(OSError):
@@ -124,6 +131,12 @@ class Results(Mapping[str, Any]):
         finally:
             self._diverted = {}
 
+    def take_secrets(self, known: SecretFilter) -> list[str]:
+        """For those that this kernel was not told of. Returns where the rest had been found."""
+        self._known = known
+        self.secrets |= known.fillings(gap for gap in self.manifest.gaps if gap not in self.secrets)
+        return sorted({gap.origin for gap in self.manifest.gaps if gap not in self.secrets})
+
     def forget_memory(self) -> None:
         if self._memory:
             self._memory.close()
@@ -165,7 +178,7 @@ class Results(Mapping[str, Any]):
             if "memory" in places and self._memory and not self._memory.closed:
                 sources["memory"] = Source(self._memory.fileno(), mapped)
             if "disk" in places and (path := self.folder / self.manifest.file).exists():
-                sources["disk"] = Source(stack.enter_context(open(path, "rb")).fileno(), mapped)
+                sources["disk"] = Source(stack.enter_context(open(path, "rb")).fileno(), mapped, self.secrets)
             yield sources
 
     def _with_their_groups(self, positions: Iterable[int], *, with_models: bool) -> list[int]:
@@ -180,30 +193,13 @@ class Results(Mapping[str, Any]):
             chosen |= more
 
     def apply_wanted(self, namespace: MutableMapping[str, Any], most: float) -> Applied:
-        """As a success does. What would need more RAM than there is, or than `most`, is left."""
-        applied, room = Applied(), min(most, self._room())
+        """As a success does. What would need more RAM than there is, or than `most`, is mapped from its file."""
         chosen = self._with_their_groups((at for at, entry in self.listed() if entry.is_wanted), with_models=False)
-        return self._apply(namespace, self._that_fit(chosen, room, applied), room, applied)
-
-    def restore(self, namespace: MutableMapping[str, Any], positions: Iterable[int], most: float) -> Applied:
-        """What would need more RAM than there is, or than `most`, is mapped from its file."""
-        chosen = self._with_their_groups(positions, with_models=True)
         return self._apply(namespace, chosen, min(most, self._room()), Applied())
 
-    def _that_fit(self, chosen: list[int], room: float, applied: Applied) -> list[int]:
-        entries, fitting = self.manifest.entries, []
-        loading: set[int] = set()
-        for at in chosen:
-            group = entries[at].group
-            together = [at] if group is None else [other for other in chosen if entries[other].group == group]
-            needed = self._with_lenders(together) - loading
-            if self._size(needed) > room:
-                applied.too_large.append(at)
-            else:
-                fitting.append(at)
-                loading |= needed
-                room -= self._size(needed)
-        return fitting
+    def restore(self, namespace: MutableMapping[str, Any], positions: Iterable[int], most: float) -> Applied:
+        chosen = self._with_their_groups(positions, with_models=True)
+        return self._apply(namespace, chosen, min(most, self._room()), Applied())
 
     def _apply(self, namespace: MutableMapping[str, Any], chosen: list[int], room: float, applied: Applied) -> Applied:
         """All or nothing, but for entries that do not load."""
@@ -211,7 +207,8 @@ class Results(Mapping[str, Any]):
         applied.is_mapped = self._size(self._with_lenders(chosen)) > room
         groups = {group for at in chosen if (group := entries[at].group) is not None}
         with self._sources(applied.is_mapped) as sources:
-            policy = Policy(groups, self._settled - groups, set(chosen))
+            is_all = len(chosen) + len(applied.failed) == len(self.listed()) and not self.manifest.checkpoint
+            policy = Policy(groups, self._settled - groups, set(chosen), shares_globals=is_all and self.shares_globals)
             with Loader(self.manifest, sources, self.originals, namespace, policy) as loader:
                 for at in chosen:
                     try:
@@ -239,13 +236,15 @@ class Results(Mapping[str, Any]):
         for at in chosen:
             entry, (value, objects) = self.manifest.entries[at], loader.loaded[at]
             if entry.role == "deleted":
-                namespace.pop(entry.names[0], None)
+                self._diverted.get(entry.names[0], namespace).pop(entry.names[0], None)
             for name in entry.binds or self._stand_in_names(entry, value):
                 # A wrapper that the notebook has around its model stays.
                 target = self._diverted.get(name, namespace)
                 if name not in target or unwrapped(target[name]) is not value:
                     target[name] = value
             self.originals.update({(at, place): objects[place] for place in sorted(self._lent[at])})
+        for name in loader.globals_read.keys() - namespace.keys() - {"tpu"}:  # as in a kernel that is new
+            namespace[name] = loader.globals_read[name]
         applied.entries = chosen
 
     def _stand_in_names(self, entry: Entry, value: Any) -> list[str]:
@@ -258,10 +257,12 @@ class Results(Mapping[str, Any]):
             from tpu_magic.checkpoints.reading import fill_hollow  # it needs torch
 
             loaded = ((self.manifest.entries[at].keyword, loader.loaded[at].value) for at in sorted(positions))
-            fill_hollow(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword})
+            fill_hollow(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword}, self._known)
 
     def _checkpoint(self) -> Path:
         """One in the run's own folder has moved with it, as from a Kaggle notebook's output to another's input."""
         run = self.folder.parent
+        if (self.folder / OWN_CHECKPOINT).exists():
+            return self.folder / OWN_CHECKPOINT
         _, is_the_runs_own, below = self.manifest.checkpoint.rpartition(f"/{run.name}/")
         return run / below if is_the_runs_own else Path(self.manifest.checkpoint)

@@ -1,11 +1,9 @@
-"""Reads and prunes the records of past runs."""
+"""Reads the records of past runs."""
 
 import contextlib
 import json
 import math
-import os
 import re
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,15 +11,9 @@ from typing import Any
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.machine.processes import is_alive
 from tpu_magic.protocol.traces import Bin, Mark, Trace
-from tpu_magic.units import GIB
 
 FORMAT = 2
-MOST_RUNS = 50
-MOST_BYTES = GIB
-RESULTS, MANIFEST = "results", "results.json"
-MOST_RESULTS = 20
-# Of the room that the disk would have without them, what older runs' results may take.
-_SHARE_FOR_RESULTS = 0.25
+RESULTS, MANIFEST, CHECKPOINTS, ITEMS = "results", "results.json", "checkpoints", "items"
 _BIN = (int, float, float, float, int, bool)
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
@@ -79,7 +71,11 @@ class Record:
 
     @property
     def has_results(self) -> bool:
-        return (self.directory / RESULTS / MANIFEST).exists()
+        return (self.directory / RESULTS / MANIFEST).exists() or (self.directory / ITEMS).exists()
+
+    @property
+    def is_a_map(self) -> bool:
+        return "items" in self.settings
 
     def log_tails(self, lines: int) -> dict[str, str]:
         tails = {}
@@ -166,42 +162,3 @@ def run_directories(folder: Path) -> list[Path]:
         return sorted((path for path in folder.iterdir() if _RUN_ID.fullmatch(path.name)), reverse=True)
     except OSError:
         return []
-
-
-def prune(newest: Path, most_runs: int = MOST_RUNS, most_bytes: int = MOST_BYTES) -> None:
-    """Named checkpoints live in another folder, so this cannot reach them."""
-    others = [directory for directory in run_directories(newest.parent) if directory != newest]
-    spared = _prune_results([newest, *others])
-    for count, directory in enumerate(others, start=2):
-        size = _size(directory) - _size(directory / RESULTS)
-        if count <= most_runs and size <= most_bytes:
-            most_bytes -= size
-        elif directory not in spared and read_record(directory).status != "running":
-            # An unnamed run's checkpoints are what is large, and of less use than its story.
-            bulk = directory / "checkpoints"
-            shutil.rmtree(bulk if count <= most_runs and bulk.exists() else directory, ignore_errors=True)
-
-
-def _prune_results(directories: list[Path]) -> set[Path]:
-    """Returns the runs that are beyond pruning: the newest with results, and that of each kernel still alive."""
-    records = [read_record(directory) for directory in directories if (directory / RESULTS).is_dir()]
-    records.sort(key=lambda record: (record.directory == directories[0], record.id[:15], record.started), reverse=True)
-    sizes = {record.id: _size(record.directory / RESULTS) for record in records}
-    room = (shutil.disk_usage(directories[0]).free + sum(sizes.values())) * _SHARE_FOR_RESULTS
-    having = [record for record in records if record.has_results]
-    latest = {record.owner: record.directory for record in reversed(having) if is_alive(record.owner)}
-    spared = {*latest.values(), *(record.directory for record in having[:1])}
-    for count, record in enumerate(records, start=1):
-        if record.directory in spared or record.status == "running":
-            continue
-        if count <= MOST_RESULTS and sizes[record.id] <= room:
-            room -= sizes[record.id]
-        else:
-            shutil.rmtree(record.directory / RESULTS, ignore_errors=True)
-    return spared
-
-
-def _size(directory: Path | str) -> int:
-    with contextlib.suppress(OSError), os.scandir(directory) as entries:
-        return sum(_size(e.path) if e.is_dir(follow_symlinks=False) else e.stat().st_size for e in entries)
-    return 0

@@ -19,7 +19,8 @@ from tpu_magic.protocol.outcome import Run
 from tpu_magic.protocol.snapshot import Snapshot
 from tpu_magic.protocol.traces import Point, Trace
 from tpu_magic.record.logs import Logs
-from tpu_magic.record.store import FORMAT, prune
+from tpu_magic.record.pruning import prune
+from tpu_magic.record.store import FORMAT, ITEMS
 from tpu_magic.watch.curves import Curve, Curves
 from tpu_magic.watch.verdict import grouped_stacks
 
@@ -52,6 +53,7 @@ class Recorder:
         self._progress: dict[str, Any] = {}
         self._logs = Logs(run.directory, self._masker)
         self.trouble = ""
+        self.pruned: list[str] = []
         with self._writing():
             make_home_folder(run.directory)
             self._save("running", None)
@@ -76,6 +78,12 @@ class Recorder:
     def hide(self, secrets: Iterable[str]) -> None:
         self._masker.add(secrets)
 
+    def masked(self, text: str) -> str:
+        if text not in self._masked:
+            self._masked = {} if len(self._masked) > 10_000 else self._masked
+            self._masked[text] = self._masker(text)
+        return self._masker.by_value(self._masked[text])
+
     def begin_attempt(self) -> None:
         self._curves = Curves(capacity=150)
 
@@ -85,6 +93,8 @@ class Recorder:
             self._curves.add(0, *point)
 
     def sample(self, snapshot: Snapshot, alarm: Diagnosis | None, elapsed: float) -> None:
+        with self._writing():
+            self._logs.flush(is_final=False)
         if time.monotonic() >= self._due or (alarm.code if alarm else "") != self._alarm:
             began, self._elapsed, self._alarm = time.thread_time(), elapsed, alarm.code if alarm else ""
             self._note(snapshot, self._curves.points())
@@ -99,8 +109,9 @@ class Recorder:
         self._progress["summary"] = facts
         with self._writing():
             self._save(self._run.status, self._run.diagnosis)
-        with contextlib.suppress(OSError):
-            prune(self._run.directory)
+        if self._run.directory.parent.name != ITEMS:  # a map counts once, at its end
+            with contextlib.suppress(OSError):
+                self.pruned = prune(self._run.directory)
 
     def _note(self, snapshot: Snapshot, metrics: dict[str, list[Point]]) -> None:
         if ram := snapshot.ram or sum({core.process: core.peak_ram for core in snapshot.cores}.values()):
@@ -141,16 +152,13 @@ class Recorder:
         }
         # Twice, since either may give away a secret that stands earlier in the other.
         self._without_secrets(record)
-        self._logs.mask(is_final=status != "running")
+        self._logs.flush(is_final=status != "running")
         with replacing(self._run.directory / "run.json") as file:
             file.write(json.dumps(self._without_secrets(record)).encode())
 
     def _without_secrets(self, value: Any, key: str = "") -> Any:
         if isinstance(value, str) and key not in ("id", "status", "owner", "code", "notebook"):
-            if value not in self._masked:
-                self._masked = {} if len(self._masked) > 10_000 else self._masked
-                self._masked[value] = self._masker(value)
-            return self._masker.by_value(self._masked[value])
+            return self.masked(value)
         if isinstance(value, dict) and key in ("metrics", "traces"):
             return {self._without_secrets(name): points for name, points in value.items()}
         if isinstance(value, dict):

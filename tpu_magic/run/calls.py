@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
-from tpu_magic.masking import secret_values
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.job import RETURN_VALUE, Program
 from tpu_magic.run.request import Notebook, Request, check_sendable
 from tpu_magic.run.runner import Runner
+from tpu_magic.transfer.secret_search import find_secrets
 from tpu_magic.views.screen import Screen
 
 # Frames of such a file are a library's, and so are left out of tracebacks.
@@ -58,7 +58,7 @@ def call_request(function: Any, arguments: dict[str, Any], options: RunOptions, 
     with contextlib.suppress(TypeError, ValueError):  # some built-in functions have no signature
         call = inspect.signature(function).bind(*arguments.values())
         call.apply_defaults()
-        request.secrets += secret_values(call.arguments)
+        request.secrets += find_secrets(call.arguments, [])
     return request
 
 

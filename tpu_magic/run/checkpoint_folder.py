@@ -6,15 +6,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpu_magic.checkpoints.files import all_checkpoints, newest_first
+from tpu_magic.checkpoints.files import SET_ASIDE, all_checkpoints, newest_first
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, RunError
 from tpu_magic.machine.files import make_private_folder
 from tpu_magic.machine.platform import home, make_home_folder
 from tpu_magic.machine.processes import identity, is_alive
 from tpu_magic.options import RunOptions
-
-_SET_ASIDE = "set-aside-"
 
 
 def named_folder(name: str) -> Path:
@@ -53,7 +51,7 @@ def set_aside(folder: Path, run_id: str) -> Path | None:
     """Moves all checkpoints to where no resume looks, and returns that place."""
     if not all_checkpoints(folder):
         return None
-    aside = folder / f"{_SET_ASIDE}{run_id}"
+    aside = folder / f"{SET_ASIDE}{run_id}"
     try:
         moving = [path for path in folder.iterdir() if path.name.startswith(("checkpoint-", "best-", "series-"))]
         make_private_folder(aside)
@@ -69,6 +67,8 @@ def resume_source(options: RunOptions) -> str:
     """What --resume-from means: a checkpoint, its folder, or a copy of the folders around that. Raises BadUsage."""
     if options.start_over and not options.name:
         raise BadUsage("--start-over needs --name. A run without a name starts at 0 anyway.")
+    if options.resume_anyway and options.start_over and not options.resume_from:
+        raise BadUsage("--start-over begins at 0, and --resume-anyway goes on from a checkpoint. Give one of the two.")
     if options.resume_from is None:
         return ""
     given = Path(options.resume_from).expanduser().resolve()

@@ -11,9 +11,8 @@ from typing import Any
 
 from tpu_magic.install.inspection import PACKAGES, installed_state, versions
 from tpu_magic.machine.platform import detect_platform
-from tpu_magic.masking import names_a_secret, parts_of, secret_values
+from tpu_magic.masking import names_a_secret, parts_of
 from tpu_magic.protocol.job import Layout
-from tpu_magic.run import vaults
 from tpu_magic.run.request import Notebook, Request
 from tpu_magic.transfer.inputs import Shipment
 from tpu_magic.version import __version__
@@ -32,7 +31,7 @@ ALLOWED_VARIABLES = """
 
 
 _SHOWN_IF_GIVEN = (
-    *("--send", "--retries", "--out +", "--start-over", "--seed-per-core", "--log-to"),
+    *("--send", "--retries", "--out +", "--start-over", "--resume-anyway", "--seed-per-core", "--log-to"),
     *("--keep", "--new-cores", "--pdb"),
 )
 
@@ -50,6 +49,7 @@ def describe_request(request: Request, layout: Layout, mode: str, notebook: str,
         "platform": detect_platform(os.environ),
         "cores": str(layout),
         "mode": mode,
+        **({} if request.item is None else {"item": str(request.item)}),
         **{
             flag: str(value) for flag, value in flags.items() if value is not None and flag not in ("--mode", "--cores")
         },
@@ -57,7 +57,7 @@ def describe_request(request: Request, layout: Layout, mode: str, notebook: str,
         **{name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
     }
     return {
-        "secrets": [*vaults.fetched, *secret_values(os.environ), *secret_values(request.variables), *request.secrets],
+        "secrets": list(request.known_secrets),
         "notebook": notebook,
         "label": request.label,
         "magic": request.magic,

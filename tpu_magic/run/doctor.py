@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import SetupError
 from tpu_magic.machine.layout import check_single_host, no_tpu
-from tpu_magic.machine.platform import detect_platform
+from tpu_magic.machine.platform import detect_platform, home
 from tpu_magic.machine.resource_limits import ResourceLimits
 from tpu_magic.options import SetupOptions
 from tpu_magic.protocol.job import Layout
+from tpu_magic.record.disk_use import disk_use
 from tpu_magic.run.session import Session
 from tpu_magic.units import counted, size
 
@@ -34,7 +35,7 @@ class Health:
     findings: list[Diagnosis] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = [f"{name + ':':<10}{value}" for name, value in self.facts.items()]
+        lines = [f"{name + ':':<10}{value}".replace("\n", "\n" + " " * 12) for name, value in self.facts.items()]
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join([*lines, "", "\n\n".join(map(str, self.findings)) or "No problems found."])
 
@@ -61,7 +62,7 @@ def examine(session: Session) -> Health:
         health.facts["/dev/shm"] = f"{size(machine.free_shared_memory)} free"
     health.facts.update(profile.health_facts())
     found: list[Diagnosis | None] = []
-    health.facts.update(_kept_cores(session))
+    health.facts.update(_kept_cores(session) | _disk())
     if chips:
         found += [] if session.keeping.cores else session.host.find_obstacles(chips, session.chips_taken_by)
         if machine.resource_limits != ResourceLimits():
@@ -80,6 +81,11 @@ def examine(session: Session) -> Health:
         found.append(finding("legacy-xrt", f"{', '.join(legacy)} is set, for a runtime that torch_xla dropped in 2.1."))
     health.findings = [diagnosis for diagnosis in found if diagnosis]
     return health
+
+
+def _disk() -> dict[str, str]:
+    lines = disk_use(home())
+    return {"Disk": "\n".join(lines)} if lines else {}
 
 
 def _kept_cores(session: Session) -> dict[str, str]:
@@ -112,5 +118,5 @@ def _examine_pod(session: Session, pod: RayHost) -> Health:
             health.findings += pod.find_obstacles(session.chips, "")
     except SetupError as error:
         health.findings.append(error.diagnosis)
-    health.facts.update(_kept_cores(session))
+    health.facts.update(_kept_cores(session) | _disk())
     return health

@@ -55,8 +55,7 @@ class Follower:
             outdated=frozenset(name for name in packing.may_assign & mirror.keys() if update.is_replaced(name)),
             surroundings=self._surroundings(environment),
         )
-        own = frozenset(name for name in update.reached if not mirror[name].is_given)
-        return replace(cell, sequel=sequel, results=replace(cell.results, own=own))
+        return replace(cell, sequel=sequel)
 
     def _surroundings(self, environment: Mapping[str, str]) -> Surroundings:
         ambient, seed = capture_ambient(), notebook_seed()

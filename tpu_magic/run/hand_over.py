@@ -1,7 +1,6 @@
 """Gives a run's results to the notebook, and says what has come back."""
 
 import shutil
-from dataclasses import replace
 from typing import Any, BinaryIO
 
 from tpu_magic.protocol.job import RETURN_VALUE, Cell
@@ -10,7 +9,14 @@ from tpu_magic.record.results import Applied, Results
 from tpu_magic.run.harvest import Harvest
 from tpu_magic.run.presenter import Presenter
 from tpu_magic.run.request import Packing, Request
-from tpu_magic.run.results_summary import disk_warning, rescue_facts, success_summary
+from tpu_magic.run.results_summary import (
+    disk_warning,
+    map_warning,
+    rescue_facts,
+    results_error,
+    results_warning,
+    success_facts,
+)
 from tpu_magic.run.session import Session
 from tpu_magic.views.text import listed
 
@@ -35,7 +41,7 @@ class HandOver:
         if harvest.adaptations:
             self._facts.append(f"Adapted for the TPU: {'; '.join(harvest.adaptations)}.")
         run.results = results = harvest.results(packing.shipment, self._request.variables, memory, succeeded=is_clean)
-        if results.listed():
+        if results.listed() and not (self._is_an_item and is_clean):
             self._session.remember(run.id, results)
         if trouble := disk_warning(run.id, results):
             presenter.warn(trouble)
@@ -46,24 +52,27 @@ class HandOver:
             self._facts += rescue_facts(run.id, results)
             self.can_keep_weights = results.manifest.has_model
         elif not cell.results.only_in_a_rescue:
-            namespace = self._request.notebook.namespace
+            results.shares_globals = cell.results.names is None
             applied = self._apply(results)
-            self.applied = applied.entries
-            facts, warning = success_summary(run.id, results, applied, namespace, cell.results.names is not None)
-            self._facts += facts
-            names = dict.fromkeys(name for at in applied.entries for name in results.manifest.entries[at].names)
-            if own := [name for name in names if harvest.differs_between_cores(name)]:
-                self._facts.append(f"These differ between the cores, and you have core 0's: {listed(own)}.")
+            self.applied, results.shares_globals = applied.entries, True
             is_safe &= not applied.failed
-            if warning and self._is_an_item and RETURN_VALUE in self.private:
-                warning = replace(warning, fix="return it from the function, since a map changes none of its inputs.")
-            if warning:
-                presenter.warn(warning, beside_others=True)
+            self._tell(presenter, harvest, results, applied)
         if run.status == "succeeded" and not run.name:
             if is_safe:  # they served only this run's retries
                 shutil.rmtree(cell.checkpoints.folder, ignore_errors=True)
             elif harvest.checkpoint:
                 self._facts.append(f"The last checkpoint is kept: {harvest.checkpoint}.")
+
+    def _tell(self, presenter: Presenter, harvest: Harvest, results: Results, applied: Applied) -> None:
+        run = self._run
+        self._facts += success_facts(run.id, results, applied)
+        names = dict.fromkeys(name for at in applied.entries for name in results.manifest.entries[at].names)
+        if own := [name for name in names if harvest.differs_between_cores(name)]:
+            self._facts.append(f"These differ between the cores, and you have core 0's: {listed(own)}.")
+        if error := results_error(run.id, results, applied):
+            run.status, run.diagnosis = "failed", error
+        elif warning := results_warning(results, applied) or (self._is_an_item and map_warning(results)):
+            presenter.warn(warning, beside_others=True)
 
     def _apply(self, results: Results) -> Applied:
         request, options = self._request, self._request.options
@@ -73,6 +82,7 @@ class HandOver:
         own |= {RETURN_VALUE} if request.program.is_call else set()
         with results.diverting(own, self.private):
             applied = results.apply_wanted(request.notebook.namespace, self._session.limits.results)
-        if request.program.is_call and applied.too_large and RETURN_VALUE not in self.private:
-            applied.entries += results.copy_out(RETURN_VALUE, self.private).entries
+        if not applied.taken_back:
+            absent, namespace = self._session.absent, request.notebook.namespace
+            absent.note(self._run.id, results, applied, namespace, own, with_imports=results.shares_globals)
         return applied

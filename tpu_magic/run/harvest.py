@@ -1,7 +1,7 @@
 """What the cores of a run have sent that is worth keeping: results, and word of checkpoints."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,8 +16,10 @@ from tpu_magic.transfer.store import Manifest
 class Harvest:
     """Collects it over all attempts, and chooses at the end."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, mask: Callable[[str], str]) -> None:
+        self._folder, self._mask = folder, mask
+        # By file.
+        self._secrets: dict[str, dict[Any, bytes]] = {}
         self._hollow: Manifest | None = None
         self._of_checkpoint: Manifest | None = None
         # The newest that the run has written or resumed from, and what tells it from the one before.
@@ -55,6 +57,7 @@ class Harvest:
     def absorb(self, event: e.Event) -> None:
         if isinstance(event, e.ResultsWritten):
             self._paths.update(event.paths)
+            self._secrets[event.manifest["file"]] = event.secrets
         match event:
             case e.ResultsWritten(is_hollow=True):
                 self._hollow = Manifest.from_json(event.manifest)
@@ -75,7 +78,7 @@ class Harvest:
                 if self._hollow:
                     self._of_checkpoint = replace(self._hollow, checkpoint=event.path, step=event.series_steps)
                     with contextlib.suppress(OSError):  # now, in case the kernel dies
-                        Results(self._folder, self._of_checkpoint).save()
+                        Results(self._folder, self._of_checkpoint).save(self._mask)
 
     def results(
         self, shipment: Shipment, variables: Mapping[str, Any], memory: BinaryIO | None, *, succeeded: bool
@@ -88,6 +91,7 @@ class Harvest:
         if not succeeded and self._earlier.has_model and (has_got_less_far or not manifest.has_model):
             manifest, self.is_from_an_earlier_attempt, memory = self._earlier, True, None
         results = Results(self._folder, manifest, memory)
+        results.secrets = self._secrets.get(manifest.file, {})
         if numbers := manifest.numbers():
             nodes = shipment.nodes()
             for number, path in self._paths.items():
@@ -97,7 +101,7 @@ class Harvest:
         results.remove_other_files()
         if manifest.entries:
             try:
-                results.save()
+                results.save(self._mask)
             except OSError as error:
                 manifest.disk_trouble = manifest.disk_trouble or str(error.strerror)
         return results

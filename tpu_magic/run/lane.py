@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 from tpu_magic.hosts.host import Host
@@ -21,3 +22,5 @@ class Lane:
     inputs: BinaryIO
     deadline: float | None
     interrupted: Callable[[], int]
+    # For the items' records, inside that of the map.
+    folder: Path

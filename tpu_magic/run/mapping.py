@@ -9,7 +9,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,19 @@ from tpu_magic.errors import BadUsage, DiagnosedError, RunError
 from tpu_magic.faults import Fuses
 from tpu_magic.ipc.channels import memory_file
 from tpu_magic.machine.interrupts import interrupts_deferred
+from tpu_magic.machine.platform import home
 from tpu_magic.options import RunOptions
-from tpu_magic.protocol.outcome import Button, Run
+from tpu_magic.protocol.outcome import Button
+from tpu_magic.record.store import ITEMS
+from tpu_magic.record.writer import Recorder
 from tpu_magic.run.calls import Outcome, Place, call_request, outcome_of
 from tpu_magic.run.checkpoint_folder import resume_source
+from tpu_magic.run.description import describe_request
 from tpu_magic.run.lane import Lane
 from tpu_magic.run.relay import check_trackers
-from tpu_magic.run.request import make_job, pack
-from tpu_magic.run.runner import Runner
+from tpu_magic.run.request import Packing, Request, make_job, pack
+from tpu_magic.run.results_summary import restore_command
+from tpu_magic.run.runner import Runner, new_run
 from tpu_magic.run.session import Session
 from tpu_magic.views.scene import Heading, Item, Scene
 from tpu_magic.views.screen import Screen
@@ -72,7 +77,7 @@ class Mapper:
         self._items = [Item(index, reprlib.repr(value)) for index, value in enumerate(self._values)]
         self._waiting, self._outcomes = deque(self._items), dict[int, Outcome]()
         self._shown: deque[Callable[[Screen], None]] = deque()
-        self._run, self._clicks = Run("", Path(), "running"), 0
+        self._run, self._clicks = new_run(home() / "runs", None), 0
 
     def execute(self) -> list[Any]:
         check_trackers(self._options.log_to)
@@ -91,7 +96,7 @@ class Mapper:
         deadline = self._options.time_limit and session.clock() + self._options.time_limit
         with contextlib.ExitStack() as stack:
             inputs = stack.enter_context(open(memory_file("inputs"), "rb"))
-            packing = pack(request, inputs, self._layout, is_local=not session.pod)
+            packing = pack(request, inputs, self._layout)
             interrupts = stack.enter_context(interrupts_deferred())
 
             def interrupted() -> int:
@@ -100,9 +105,32 @@ class Mapper:
             hosts = session.split(make_job(request, packing, single, session.profile), count, interrupted)
             for host in hosts:
                 stack.callback(host.close)
-            shared = (count, single, packing, inputs, deadline, interrupted)
-            self._lead([Lane(host, index, *shared) for index, host in enumerate(hosts)], interrupted)
+            shared = (count, single, packing, inputs, deadline, interrupted, self._run.directory / ITEMS)
+            with self._recording(request, packing):
+                self._lead([Lane(host, index, *shared) for index, host in enumerate(hosts)], interrupted)
         return self._values_or_error()
+
+    @contextlib.contextmanager
+    def _recording(self, request: Request, packing: Packing) -> Iterator[None]:
+        """The map's own record, by which `%tpu_runs ID --restore` finds its items."""
+        session, began = self._session, time.monotonic()
+        description = describe_request(request, self._layout, "map", session.library.notebook, packing.shipment)
+        description.update(label=f"{request.label}, a map", source="")
+        description["settings"]["items"] = str(len(self._items))
+        recorder = Recorder(self._run, description)
+        try:
+            yield
+        finally:
+            errors = {index: outcome.error for index, outcome in self._outcomes.items() if outcome.error}
+            session.map_errors = (self._run.id, errors)
+            recorder.finish(None, self._facts(), time.monotonic() - began)
+            for notice in recorder.pruned:
+                print(notice)
+
+    def _facts(self) -> list[str]:
+        if self._run.status == "succeeded":
+            return []
+        return [f"For a value or an exception for each item, in `map_results`: {restore_command(self._run.id)}."]
 
     def _lead(self, lanes: list[Lane], interrupted: Callable[[], int]) -> None:
         threads = [threading.Thread(target=self._serve, args=(lane,), name="tpu_magic-map") for lane in lanes]
@@ -123,7 +151,7 @@ class Mapper:
         states = {item.state for item in self._items}
         has_failed = bool(states & {"failed", "hung"}) and not interrupted()
         self._run.status = "succeeded" if states == {"succeeded"} else "failed" if has_failed else "stopped"
-        fuses.call("summing up", screen.finish, scene)
+        fuses.call("summing up", screen.finish, replace(scene, facts=tuple(self._facts())))
 
     def _serve(self, lane: Lane) -> None:
         while not lane.interrupted() and not (lane.deadline and self._session.clock() >= lane.deadline):
@@ -148,7 +176,7 @@ class Mapper:
         name = options.name and f"{options.name}-{item.index}{_digest(value)}"
         options = replace(options, name=name, out=[], cores=None, resume_from=_own_source(options, name))
         request = call_request(self._function, {f"_item_{item.index}": value}, options, self._place.notebook)
-        request.label = f"{request.label}, item {item.index}"
+        request.label, request.item = f"{request.label}, item {item.index}", item.index
         return Runner(self._session, request, lambda: _ItemScreen(item, self._shown), lane=lane)
 
     def _values_or_error(self) -> list[Any]:
@@ -160,10 +188,7 @@ class Mapper:
         index, first = failed[0]
         known = (error.diagnosis for error in (first, first.__cause__) if isinstance(error, DiagnosedError))
         cause = next(known, finding("unknown", _headline(first)))
-        message = (
-            f"{len(failed)} of {len(outcomes)} items failed, and the error's `.results` has a value or an exception "
-            f"for each. Item {index}: {cause.message}"
-        )
+        message = f"{len(failed)} of {len(outcomes)} items failed. Item {index}: {cause.message}\n{self._facts()[0]}"
         error = RunError(replace(cause, message=message, cores=[]))
         error.results = [outcome.error or outcome.value for outcome in outcomes]
         raise error

@@ -36,7 +36,11 @@ def show_runs(wanted: list[str], export: str | None, of_all: bool, with_output: 
 
 def past_runs() -> list[Run]:
     last, records = current_session().last_run, current_session().library.records()
-    return [last if last and last.id == record.id else _as_run(record) for record in records if not record.damage]
+    return [
+        last if last and last.id == record.id else _as_run(record)
+        for record in records
+        if not (record.damage or record.is_a_map)
+    ]
 
 
 def _as_run(record: Record) -> Run:

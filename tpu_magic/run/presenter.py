@@ -10,6 +10,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.faults import Fuses
+from tpu_magic.masking import Masker
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.outcome import Button, Run
 from tpu_magic.protocol.snapshot import Snapshot
@@ -33,6 +34,7 @@ class Presenter:
         self._began, self._before_this_attempt = time.monotonic(), 0.0
         self._displayed: Counter[tuple[int | None, str]] = Counter()
         self._displays, self._has_drawn = 0, False
+        self._unlogged: list[tuple[int | None, bytes]] = []
         self._recorder: Recorder | None = None
         self.fuses = Fuses(self._note_fault)
         self._recorder = self.fuses.call("recording", lambda: Recorder(run, description()))
@@ -79,6 +81,9 @@ class Presenter:
     def hide(self, secrets: Iterable[str]) -> None:
         self._record("secrets", Recorder.hide, list(secrets))
 
+    def masked(self, text: str) -> str:
+        return self._recorder.masked(text) if self._recorder else Masker()(text)
+
     def show(self, decision: Decision) -> None:
         for slot, event in decision.events:
             match event:
@@ -96,8 +101,7 @@ class Presenter:
                     self.mark(f"Checkpoint at position {event.position}")
         if decision.points:
             self._record("the curves", Recorder.plot, decision.points)
-        for rank, data in decision.output:
-            self._record("output", Recorder.log, "cell" if rank is None else f"core-{rank}", data)
+        self._log_earlier_output(decision.output)
         if decision.snapshot and not self._has_drawn:  # or a kernel that dies here leaves lines under an empty box
             self._draw(snapshot=decision.snapshot)
         for stream, lines in decision.lines.items():
@@ -108,6 +112,12 @@ class Presenter:
             self._record(
                 "progress", Recorder.sample, snapshot, decision.alarm and decision.alarm.diagnosis, self._elapsed
             )
+
+    def _log_earlier_output(self, newer: list[tuple[int | None, bytes]]) -> None:
+        """A core tells of a secret before it prints it, and yet that news can come one report later."""
+        earlier, self._unlogged = self._unlogged, newer
+        for rank, data in earlier:
+            self._record("output", Recorder.log, "cell" if rank is None else f"core-{rank}", data)
 
     def _display(self, slot: int, bundle: dict[str, Any]) -> None:
         """Like lines, what several cores display alike is shown once."""
@@ -145,7 +155,10 @@ class Presenter:
         if snapshot and len(snapshot.cores) == 1 < layout.cores and snapshot.cores[0] is not snapshot.body:
             heading = replace(heading, layout=replace(layout, processes=1, threads=1, hosts=1))
             facts = [*facts, f"The cell's spawn used 1 core, and left {layout.cores - 1} idle."]
+        self._log_earlier_output([])
         self._record("the outcome", Recorder.finish, snapshot, facts, elapsed)
+        for notice in self._recorder.pruned if self._recorder else ():
+            self.notify(notice)
         scene = Scene(heading, self._run, snapshot, tuple(self._notices), facts=tuple(facts), elapsed=elapsed)
         Fuses(lambda notice, _: print(f"The run {self._run.status}. {notice}")).call(
             "summing up", self.screen.finish, scene

@@ -9,7 +9,10 @@ from tpu_magic.run.launch import Launch
 from tpu_magic.run.steering import PARKED, Steering
 
 # These say nothing against the runtime.
-_HARMLESS = ("user-error", "stopped", "cannot-send", "checkpoint-unusable", "nested-spawn", "spmd-with-spawn")
+_HARMLESS = (
+    *("user-error", "stopped", "cannot-send", "nested-spawn", "spmd-with-spawn"),
+    *("checkpoint-unusable", "checkpoint-failed", "resume-changed", "nan-loss", "optimizer-detached"),
+)
 _TO_REACH_THE_STEP = 1.0
 _OUT_OF_THE_CODE = (b.Stage.RETURNED, *PARKED)
 

@@ -65,8 +65,10 @@ class _Courier:
 class Relay:
     """One run's. What it has to say for the summary is in `notices`."""
 
-    def __init__(self, run: Run, remote: Mapping[Hashable, Any], namespace: Mapping[str, Any]) -> None:
-        self._run, self._remote, self._namespace = run, remote, namespace
+    def __init__(
+        self, run: Run, remote: Mapping[Hashable, Any], namespace: Mapping[str, Any], mask: Callable[[str], str]
+    ) -> None:
+        self._run, self._remote, self._namespace, self._mask = run, remote, namespace, mask
         self.notices: deque[str] = deque()
         self._couriers: dict[str, _Courier] = {}
         self._names: list[str] = []
@@ -105,6 +107,7 @@ class Relay:
     def _send(self, points: list[tuple[str, int, float]]) -> None:
         if self._names and points:
             self._sent.update(name for name, _, _ in points)
+            points = [(self._mask(name), step, value) for name, step, value in points]
             for name in self._names:
                 self._courier(name).add(self._log, name, points, self._offset)
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import functools
 import linecache
 import os
 import re
@@ -21,11 +22,12 @@ from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
 from tpu_magic.run import vaults
 from tpu_magic.source.devices import device_names
-from tpu_magic.source.names import Reads, analyse
+from tpu_magic.source.names import Reads, analyse, import_statements
 from tpu_magic.source.usage import Usage
 from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
 from tpu_magic.transfer.inputs import Shipment, pack_inputs
 from tpu_magic.transfer.mirror import Mirror, Update
+from tpu_magic.transfer.secret_search import Secrets
 
 # Of the free RAM, what the inputs may take. The cores need the rest to start at all.
 _SHARE_FOR_INPUTS = 0.9
@@ -41,6 +43,9 @@ class Notebook:
     hidden: frozenset[str] = frozenset()
     # The text of each cell that has run, by its number.
     history: list[str] = field(default_factory=list)
+
+    def visible(self) -> dict[str, Any]:
+        return {name: value for name, value in list(self.namespace.items()) if name not in self.hidden}
 
     def label(self, text: str) -> str:
         numbers = [number for number, cell in enumerate(self.history) if cell.strip() == text.strip()]
@@ -58,6 +63,8 @@ class Request:
     notebook: Notebook
     # Variables that are not the notebook's: a calling function's own, or the arguments of a call.
     given: dict[str, Any] = field(default_factory=dict)
+    # For an item of a map, its place.
+    item: int | None = None
     # The first line of a cell.
     magic: str = ""
     # The values of arguments that have a secret's name.
@@ -67,6 +74,11 @@ class Request:
     def variables(self) -> dict[str, Any]:
         return {**self.notebook.namespace, **self.given}
 
+    @functools.cached_property
+    def known_secrets(self) -> Secrets:
+        found = vaults.known_secrets({**self.notebook.visible(), **self.given}, self.notebook.history)
+        return {**dict.fromkeys(self.secrets, "a secret argument"), **found}
+
 
 @dataclass
 class Packing:
@@ -75,7 +87,6 @@ class Packing:
     shipment: Shipment
     sources: Sources
     usage: Usage
-    inputs: frozenset[str]
     # For kept cores: which of their variables the cell uses, and those that it may assign.
     update: Update | None = None
     may_assign: frozenset[str] = frozenset()
@@ -107,7 +118,7 @@ def _needed_on_kept_cores(request: Request, reads: Reads, mirror: Mirror, update
     return [name for name in sorted(names) if not update.is_newer(name)]
 
 
-def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None = None, *, is_local: bool) -> Packing:
+def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None = None) -> Packing:
     """`mirror` is that of the kept cores that the cell is for."""
     notebook, program = request.notebook, request.program
     reads = analyse(request.tree)
@@ -127,7 +138,6 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
         readers=layout.host_cores,
         given=request.given,
         update=update,
-        lends=is_local,
     )
     sources = Sources({program.filename: (request.label, program.source)})
     for filename in {code.co_filename for code in shipment.codes()}:
@@ -147,7 +157,7 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
     }
     usage.add_held(shipment.functions - by_name)
     usage.add_own_modules(_import_path(program))
-    return Packing(shipment, sources, usage, reads.inputs | frozenset(request.options.send), update, reads.may_assign)
+    return Packing(shipment, sources, usage, update, reads.may_assign)
 
 
 def make_cell(request: Request, packing: Packing, results: str) -> Cell:
@@ -157,7 +167,7 @@ def make_cell(request: Request, packing: Packing, results: str) -> Cell:
     targets = (node for node in ast.walk(request.tree) if is_cell and isinstance(node, ast.Name))
     deleted = {node.id for node in targets if isinstance(node.ctx, ast.Del)} & request.notebook.namespace.keys()
     deletable = frozenset(deleted - {*packing.shipment.values, *(names or ()), *options.also_out})
-    rules = ResultRules(names, options.also_out, packing.inputs, results, only_in_a_rescue, deletable)
+    rules = ResultRules(names, options.also_out, import_statements(request.tree), results, only_in_a_rescue, deletable)
     seed = notebook_seed() if is_cell else None
     return Cell(
         request.program,
@@ -171,7 +181,7 @@ def make_cell(request: Request, packing: Packing, results: str) -> Cell:
         device_names=device_names(request.notebook.history, [source for _, source in packing.sources.cells.values()]),
         identifiers=frozenset(packing.usage.identifiers),
         slices_by_rank=packing.usage.slices_by_rank,
-        secrets=tuple(vaults.fetched),
+        secrets=request.known_secrets,
     )
 
 

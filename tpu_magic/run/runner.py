@@ -22,8 +22,9 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.job import Cell, CheckpointRules, Job
 from tpu_magic.protocol.outcome import CoreSummary, Ending, Run
 from tpu_magic.protocol.snapshot import Snapshot
+from tpu_magic.record.pruning import secure_offers
 from tpu_magic.record.results import Results
-from tpu_magic.record.store import RESULTS
+from tpu_magic.record.store import CHECKPOINTS, RESULTS
 from tpu_magic.run import vaults
 from tpu_magic.run.checkpoint_folder import holding, passed_over, resume_hint, resume_source, set_aside
 from tpu_magic.run.compile_cache import compile_cache
@@ -42,6 +43,7 @@ from tpu_magic.run.request import Packing, Request, doubtful_outputs, make_cell,
 from tpu_magic.run.rescue import await_checkpoint, is_worth_a_rescue, rescue
 from tpu_magic.run.retries import RetryPolicy
 from tpu_magic.run.session import Session
+from tpu_magic.source.names import analyse
 from tpu_magic.transfer.inputs import Shipment
 from tpu_magic.transfer.mirror import Mirror
 from tpu_magic.views.scene import Heading
@@ -84,9 +86,8 @@ class Runner:
         self._facts: list[str] = []
         self._secrets = vaults.Answers()
         self._notices = doubtful_outputs(request)
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        self.run = Run(name, home() / "runs" / name, "running", name=self._options.name)
-        self._harvest = Harvest(self.run.directory / RESULTS)
+        self.run = new_run(lane.folder if lane else home() / "runs", self._options.name)
+        self._harvest = Harvest(self.run.directory / RESULTS, lambda text: self._presenter.masked(text))
         self.exit_status = 1
         self._hand_over = HandOver(self.run, request, session, self._facts, is_an_item=lane is not None)
         self.private = self._hand_over.private
@@ -104,12 +105,13 @@ class Runner:
             stack.enter_context(interrupt_told_briefly(lambda: run.diagnosis))
             stack.enter_context(self._settling_the_status())
             mirror = None if self._lane else self._join_kept_cores()
-            folder = stack.enter_context(holding(run.name)) if run.name else run.directory / "checkpoints"
+            folder = stack.enter_context(holding(run.name)) if run.name else run.directory / CHECKPOINTS
             inputs = self._lane.inputs if self._lane else stack.enter_context(open(memory_file("inputs"), "rb"))
             if self._lane:
                 packing = self._lane.packing
             else:
-                packing = pack(self._request, inputs, self._layout, mirror, is_local=not session.pod)
+                session.absent.import_now(analyse(self._request.tree).needed, self._request.notebook.namespace)
+                packing = pack(self._request, inputs, self._layout, mirror)
             job, cell = self._job_and_cell(packing, folder)
             interrupts = stack.enter_context(interrupts_deferred())
             interrupted = self._lane.interrupted if self._lane else lambda: interrupts() + session.wants_stop
@@ -171,11 +173,17 @@ class Runner:
             cause = ending.diagnosis
             presenter.notify(f"Attempt {run.attempts} {ending.status} ({cause.code}): {cause.headline}")
         run.status, run.diagnosis, self.exit_status = ending.status, ending.diagnosis, ending.exit_status
+        self._explain_a_missing_name()
         self._memory = self._host.fetch_results()
         if ending.resets:
             self._prove_again(lambda: interrupted() > (ending.button is None))  # one Interrupt has asked for this
         if policy.gave_up:
             presenter.notify(f"Gave up after {run.attempts} attempts, since the last ones got no further.")
+
+    def _explain_a_missing_name(self) -> None:
+        missing = self._raised and re.match(r"NameError: name '(\w+)'", self._raised.headline)
+        if missing and self.run.diagnosis and (why := self._session.absent.explanation(missing[1])):
+            self.run.diagnosis = replace(self.run.diagnosis, message=f"{self.run.diagnosis.message}\n{why}")
 
     def _launch_for(self, job: Job, cell: Cell) -> Launch:
         session = self._session
@@ -240,6 +248,8 @@ class Runner:
         options, known = self._options, self._session.checkpoint_folders
         job, limits = make_job(self._request, packing, self._layout, self._session.profile), self._session.limits
         if options.name:
+            if not self._lane:
+                secure_offers(home() / "runs", folder)
             if options.start_over and (aside := set_aside(folder, self.run.id)):
                 self._notices.append(f"The earlier checkpoints are set aside in {aside}.")
             self._notices += filter(None, [passed_over(options, folder, known.get(options.name))])
@@ -247,7 +257,7 @@ class Runner:
         is_retried = options.retries or options.on_hang == "retry"
         are_asked_for = bool(options.name or self._resume_from or is_retried or self._deadline)
         of_others = frozenset(map(str, all_checkpoints(folder)))
-        checkpoints = CheckpointRules(str(folder), self._resume_from, of_others, are_asked_for)
+        checkpoints = CheckpointRules(str(folder), self._resume_from, of_others, are_asked_for, options.resume_anyway)
         cell = make_cell(self._request, packing, str(self.run.directory / RESULTS))
         job = replace(job, limits=limits, clock=self._session.clock, compile_cache=compile_cache(limits.compile_cache))
         job = replace(job, lane=(self._lane.index, self._lane.count) if self._lane else None)
@@ -272,7 +282,7 @@ class Runner:
         self._presenter = presenter = Presenter(run, heading, self._open_screen(), description)
         for notice in self._notices:
             presenter.notify(notice)
-        self._relay = Relay(run, packing.shipment.remote, request.notebook.namespace)
+        self._relay = Relay(run, packing.shipment.remote, request.notebook.namespace, presenter.masked)
         self._relay.open(self._options.log_to, is_an_item=self._lane is not None)
         if cell.deadline and not cell.sequel and not _mentions_checkpoints(cell):
             message = "The cell does not seem to call tpu.epochs or tpu.checkpoint, so it cannot end cleanly."
@@ -344,7 +354,12 @@ class Runner:
 
     def _point_to_checkpoint(self) -> None:
         run = self.run
-        if run.status != "succeeded" and (hint := resume_hint(self._options, self._harvest.checkpoint)):
+        is_refused = run.diagnosis and run.diagnosis.code in ("resume-changed", "checkpoint-unusable")
+        if (
+            run.status != "succeeded"
+            and not is_refused
+            and (hint := resume_hint(self._options, self._harvest.checkpoint))
+        ):
             if run.diagnosis:
                 run.diagnosis = replace(run.diagnosis, message=f"{run.diagnosis.message}\n{hint}")
             else:
@@ -360,6 +375,11 @@ class Runner:
         else:
             if not interrupted():
                 self._facts.append("Reset: the chips are free, the runtime is proven, and every variable is kept.")
+
+
+def new_run(folder: Path, name: str | None) -> Run:
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return Run(run_id, folder / run_id, "running", name=name)
 
 
 def _mentions_checkpoints(cell: Cell) -> bool:

@@ -17,7 +17,7 @@ from tpu_magic.backends.profile import Profile
 from tpu_magic.backends.torch_tpu.profile import TorchTpuProfile
 from tpu_magic.backends.xla.profile import XlaProfile
 from tpu_magic.diagnosis.catalogue import finding
-from tpu_magic.errors import DiagnosedError, SetupError
+from tpu_magic.errors import DiagnosedError, RunError, SetupError
 from tpu_magic.hosts.host import Host
 from tpu_magic.hosts.local.host import LocalHost
 from tpu_magic.install.inspection import Installed
@@ -25,18 +25,23 @@ from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips
 from tpu_magic.machine.holders import may_be_a_teardown
 from tpu_magic.machine.layout import layout_for
+from tpu_magic.machine.resource_limits import require_descriptors
 from tpu_magic.options import ALL_CORES, SetupOptions, Shape
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.protocol.outcome import Run
 from tpu_magic.record.library import Library
-from tpu_magic.record.store import MOST_RESULTS
+from tpu_magic.record.pruning import MOST_RESULTS
 from tpu_magic.run import probe
+from tpu_magic.run.absent import AbsentVariables
 from tpu_magic.run.kept import Keeping
 from tpu_magic.views.checklist import Silent
 
 if TYPE_CHECKING:
     from tpu_magic.hosts.ray.host import RayHost
     from tpu_magic.record.results import Results
+
+# What a run opens in the kernel, with room for the libraries that it imports on the way.
+_DESCRIPTORS, _DESCRIPTORS_FOR_A_CORE = 48, 4
 
 
 class Session:
@@ -54,8 +59,11 @@ class Session:
         self.last_run: Run | None = None
         self.library = Library()
         self.keeping = Keeping()
+        self.absent = AbsentVariables()
         # By run. These know which of the notebook's objects they are about; those read from disk go by name.
         self.results: dict[str, Results] = {}
+        # The id of the last map that has failed, and its items' exceptions, of which a record has only the text.
+        self.map_errors: tuple[str, dict[int, Exception]] = ("", {})
         # By --name: where its checkpoints last went.
         self.checkpoint_folders: dict[str, Path] = {}
         # Asks a run on another thread, which Interrupt does not reach, to stop.
@@ -109,6 +117,8 @@ class Session:
             raise refusal(finding("run-in-progress", f"{what} is still going in this kernel, and is left alone."))
         try:
             self._turn_taker, self.wants_stop = threading.get_ident(), False
+            if not stopping_another:
+                require_descriptors(_DESCRIPTORS, refusal)
             yield
         finally:
             self._turn_taker = 0
@@ -148,7 +158,8 @@ class Session:
         return self.profile.environment(merged, self.all_cores)
 
     def equip(self, job: Job) -> Job:
-        """Gives it the workers' environment."""
+        """Gives it the workers' environment. Raises SetupError if the kernel cannot open its channels."""
+        require_descriptors(_DESCRIPTORS // 2 + _DESCRIPTORS_FOR_A_CORE * job.layout.host_cores, SetupError)
         environment = self.environment()
         withheld = {name: value for name, value in os.environ.items() if name not in environment}
         return replace(job, environment=environment, withheld=withheld, backend=self.profile.name)
@@ -185,6 +196,7 @@ class Session:
 
     def split(self, job: Job, count: int, interrupted: Callable[[], int]) -> list[Host]:
         """Hosts for so many jobs like this one, side by side. There are none after an interrupt."""
+        require_descriptors(count * (_DESCRIPTORS // 2), RunError)
         self.wait_for_chips(interrupted)
         if not self.host.warm_for(self.environment()):
             self.prove(interrupted, lambda *_: None)

@@ -2,21 +2,22 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.protocol import events as e
 
-# Whatever variable the user then gives one to, no record may have it.
-fetched: set[str] = set()
+# By value, its name. Whatever variable the user then gives it to, no file may have it.
+fetched: dict[str, str] = {}
 # What the user has refused the hub. Each run would otherwise open Colab's dialog again.
 _refused: set[str] = set()
 
 
 def _remember(get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if type(value := get(*args, **kwargs)) is str:
-        fetched.update((value, value.strip()))
+        fetched.update(dict.fromkeys((value, value.strip()), str([*args, *kwargs.values()][-1])))
     return value
 
 
@@ -26,6 +27,14 @@ def watch_vaults() -> contextlib.ExitStack:
     for target in ("google.colab.userdata:get", "kaggle_secrets:UserSecretsClient.get_secret"):
         undo.callback(wrap(target, _remember, OPTIONAL))
     return undo
+
+
+def known_secrets(variables: Mapping[str, Any], history: list[str]) -> dict[str, str]:
+    """All that this kernel has, each with where it was found."""
+    from tpu_magic.transfer.secret_search import find_secrets  # loading the extension imports next to nothing
+
+    found = find_secrets({**variables, "os.environ": dict(os.environ)}, history)
+    return {**found, **{secret: f"the secret {name}" for secret, name in fetched.items()}}
 
 
 def _fetch(vault: e.Vault, name: str) -> Any:

@@ -17,6 +17,7 @@ from tpu_magic.transfer.nodes import Table, nodes_written, with_definitions
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
 from tpu_magic.transfer.patches import definition_state, is_frame
 from tpu_magic.transfer.pickling import Pickler, supplied
+from tpu_magic.transfer.remote import is_trial
 from tpu_magic.transfer.results import is_code
 
 # For a buffer that lies in the inputs' file, whether it has been written to; None for any other.
@@ -99,6 +100,8 @@ class _Surveyor(Pickler):
         ):
             self.skipped.add(id(value))
             return supplied, (number,)
+        elif number in self._baseline.trials:
+            return supplied, (number,)
         elif number is not None and self._bulk is not None and _is_bulk(value):
             if number not in self._bulk:
                 self._bulk[number] = self._baseline.survey(value, set(), None)[0]
@@ -125,6 +128,9 @@ class Baseline:
         self.table, self.namespace, self.is_written = table, namespace, is_written
         self.numbers = {id(node): number for number, node in table.items()}
         self._bulk: dict[int, int | None] = {}
+        # The notebook's own has had each call already, and a core's copy of the study is older.
+        trial_kinds = set(filter(is_trial, set(map(type, table.values()))))
+        self.trials = {number for number, node in table.items() if type(node) in trial_kinds} if trial_kinds else set()
         self.roots = _find_roots(values, table, self.numbers)
         self._layers = [_layers(root.value) for root in self.roots]
         for root, own in zip(self.roots, self._layers, strict=True):
@@ -151,7 +157,7 @@ class Baseline:
 
     def changes(self) -> Changes:
         bulk: dict[int, int | None] = {}
-        changed, as_it_was = [], set()
+        changed, as_it_was = [], set(self.trials)
         for root, own in zip(self.roots, self._layers, strict=True):
             digest, nodes = self.survey(root.value, own, bulk)
             if digest == root.digest:

@@ -14,7 +14,6 @@ from typing import Any
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.source.names import global_reads, nested_code
-from tpu_magic.transfer.lending import WORTH_LENDING
 from tpu_magic.transfer.mirror import Update
 from tpu_magic.transfer.models import is_model
 from tpu_magic.transfer.nodes import Table, nodes_read, nodes_written, with_definitions
@@ -81,9 +80,6 @@ class _InputPickler(Pickler):
         self.references: set[str] = set()
         self.functions: set[str] = set()
         self.remote: dict[Hashable, Any] = {}
-        self.lends = False
-        # The addresses of weights. They come back changed, so lending them would only cost.
-        self._trained: set[int] = set()
 
     def wants_global(self, name: str) -> bool:
         if name in self.assigned or name in self._hidden:
@@ -113,20 +109,7 @@ class _InputPickler(Pickler):
                 )
         elif isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             raise _Refused("it is or holds an open file", "send its path, and open it inside the cell.")
-        if self.lends and kind.__name__ in ("ndarray", "UntypedStorage", "Parameter"):
-            self._note_owner(value)
         return super().reducer_override(value)
-
-    def _note_owner(self, value: Any) -> None:
-        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if numpy and type(value) is numpy.ndarray and value.nbytes >= WORTH_LENDING:
-            whole = value.base if type(value.base) is numpy.ndarray else value
-            self.target.owners[whole.ctypes.data] = whole
-        elif torch and type(value) is torch.nn.Parameter and value.requires_grad and value.layout == torch.strided:
-            self._trained.add(value.data_ptr())
-        elif torch and type(value) is torch.UntypedStorage and value.nbytes() >= WORTH_LENDING:
-            if value.data_ptr() not in self._trained:
-                self.target.owners.setdefault(value.data_ptr(), value)
 
 
 class _UpdatePickler(_InputPickler):
@@ -166,19 +149,14 @@ def pack_inputs(
     readers: int,
     given: Mapping[str, Any],
     update: Update | None = None,
-    lends: bool = False,
 ) -> Shipment:
-    """One pickler takes all names, so that whatever they share stays shared. `given` go before the notebook's.
-
-    With `lends`, large buffers are not in the file, and only this machine can open it.
-    """
+    """One pickler takes all names, so that whatever they share stays shared. `given` go before the notebook's."""
     target = Packed(budget=free_ram, copies=readers + 2)
     pickler = _InputPickler(target, namespace, hidden)
     variables, labels = {**namespace, **given}, list[str | None]()
     if update:
         pickler = _UpdatePickler(target, namespace, hidden)
         pickler.update = update
-    pickler.lends = lends
 
     def send(name: str, label: str | None, value: Any) -> None:
         known, defined = len(pickler.helpers_read), len(pickler.definitions)
@@ -220,7 +198,6 @@ def pack_inputs(
     write_parcel(fd, {"inputs": target}, labels)
     target.stream.clear()
     target.buffers.clear()
-    target.owners.clear()
     return shipment
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-# By class name: the attribute under which a wrapper keeps the user's model.
+# By class name: the attribute under which a wrapper keeps the user's model, optimizer or scheduler.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -16,8 +16,10 @@ _WRAPPERS = {
     "SpmdFullyShardedDataParallel": "_orig_module",
     "XlaFullyShardedDataParallel": "_fsdp_wrapped_module",
     "XlaFlattenParamsWrapper": "_fpw_module",
+    "AcceleratedOptimizer": "optimizer",
+    "AcceleratedScheduler": "scheduler",
 }
-_WRAPPER_PACKAGES = ("torch", "torch_xla", "lightning", "lightning_fabric")
+_WRAPPER_PACKAGES = ("torch", "torch_xla", "lightning", "lightning_fabric", "accelerate")
 # FSDP, torch_xla's checkpoint_module and accelerate each put their own forward in place of the one kept here.
 _KEPT_FORWARDS = ("_nn_linear_forward_original", "_xla_checkpointed_forward_original", "_original_forward")
 # Under this name, a model that FSDP has sharded keeps its wrapper.

@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from tpu_magic.machine.pages import file_mapped_at
 from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
@@ -213,7 +214,9 @@ def _reduce_file_backed(array: Any) -> tuple[Any, ...] | None:
         whole = whole.base
     path = getattr(whole, "filename", None)
     # A copy-on-write map may hold changes that its file lacks.
-    if not (isinstance(whole.base, mmap.mmap) and path and os.path.exists(path) and whole.mode != "c"):
+    if not (isinstance(whole.base, mmap.mmap) and path and whole.mode != "c"):
+        return None
+    if file_mapped_at(whole.ctypes.data) != os.path.realpath(path):  # the path leads to other data by now
         return None
     mode = "r" if whole.mode == "r" else "r+"
     start = array.ctypes.data - whole.ctypes.data

@@ -30,6 +30,10 @@ def is_own(kind: type) -> bool:
     return kind.__module__ == "__main__" or not is_library(getattr(module, "__file__", None) or "<frozen ")
 
 
+def is_own_module(module: Any) -> bool:
+    return not is_library(vars(module).get("__file__") or "<frozen ")
+
+
 def item(holder: Any, key: Any) -> Place:
     """Not through the holder's own methods, which may do anything."""
     name = key if type(key) is str else ""
@@ -72,7 +76,7 @@ def _held_by(value: Any) -> list[Any]:
 def _places_of(value: Any, enters: Callable[[Any], bool], with_globals: bool) -> Iterator[Place]:
     kind = type(value)
     if kind is FunctionType:
-        yield from _places_of_a_function(value, with_globals)
+        yield from places_of_a_function(value, with_globals)
     elif issubclass(kind, type):
         for name in list(vars(value)) if is_own(value) else ():
             get = functools.partial(vars(value).get, name, MISSING)
@@ -85,7 +89,7 @@ def _places_of(value: Any, enters: Callable[[Any], bool], with_globals: bool) ->
             yield from (item(attributes, name) for name in list(attributes))
 
 
-def _places_of_a_function(function: Any, with_globals: bool) -> Iterator[Place]:
+def places_of_a_function(function: Any, with_globals: bool) -> Iterator[Place]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield Place(name, functools.partial(_contents, cell), functools.partial(setattr, cell, "cell_contents"))

@@ -34,6 +34,27 @@ def tensor(data: Any, is_parameter: bool, requires_grad: bool, attributes: dict[
     return made
 
 
+class LeftOnTheCores:
+    """Takes the place of a part of a result that cannot leave the cores, such as a Trainer in a dict."""
+
+    def __init__(self, kind: str, why: str) -> None:
+        self._explanation = f"This {kind} has stayed on the cores: {why}"
+
+    def __repr__(self) -> str:
+        return f"<{self._explanation}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(vars(self).get("_explanation", name))
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(self._explanation)
+
+    __call__ = __iter__ = __next__ = __len__ = __getitem__ = __enter__ = __exit__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
+
 def _needs_a_loader(name: str) -> Callable[..., Any]:
     def refuse(*_: Any) -> Any:
         raise pickle.UnpicklingError("only tpu_magic can load this")
@@ -43,8 +64,8 @@ def _needs_a_loader(name: str) -> Callable[..., Any]:
 
 
 # Each stands for the `Loader`'s method of the same name.
-_METHODS = ("node", "set_state", "unchanged", "borrowed", "definition", "storage")
-node, set_state, unchanged, borrowed, definition, storage = map(_needs_a_loader, _METHODS)
+_METHODS = ("node", "set_state", "unchanged", "borrowed", "definition", "storage", "cell_globals", "set_function")
+node, set_state, unchanged, borrowed, definition, storage, cell_globals, set_function = map(_needs_a_loader, _METHODS)
 
 
 class Loaded(NamedTuple):
@@ -86,6 +107,15 @@ def _storage_reader(source: Source) -> Callable[[int, int], Any]:
     return read
 
 
+def _keep_unopened(own: dict[str, Any], attributes: dict[str, Any]) -> None:
+    """An object that has opened a file or a connection at its first use opens another in the notebook."""
+    for name in [name for name, value in attributes.items() if type(value) is LeftOnTheCores]:
+        if name not in own:
+            del attributes[name]
+        elif own[name] is None:
+            attributes[name] = None
+
+
 @dataclass(frozen=True)
 class Policy:
     """Which objects load as the notebook's own. Any whose original is gone loads as a copy."""
@@ -98,6 +128,8 @@ class Policy:
     reloading: Container[int] = ()
     # Even unchanged objects load as copies, but for code and large data.
     copies: bool = False
+    # The cell's functions read the notebook's variables. Otherwise they keep the values that they had on the cores.
+    shares_globals: bool = False
 
 
 class Loader:
@@ -117,13 +149,16 @@ class Loader:
         # By the id of an object that has no state yet: its kind if it takes one, and if it is an original, its twin.
         self._blank: dict[int, tuple[patches.Kind | None, Any]] = {}
         self._patches: list[tuple[patches.Kind, Any, Any, Any]] = []
+        self._globals = namespace if policy.shares_globals else {"__name__": "__main__"}
+        # Where they share the notebook's: those that the functions read, as the cores had them.
+        self.globals_read: dict[str, Any] = {}
 
     def __enter__(self) -> Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
         # It is in a cycle with what it has loaded, which `del` could otherwise not free.
-        for held in (self.loaded, self._blank, self._patches):
+        for held in (self.loaded, self._blank, self._patches, self.globals_read):
             held.clear()
 
     def load(self, position: int) -> Loaded:
@@ -159,7 +194,22 @@ class Loader:
         if kind and fresh is None:
             patches.fill(kind, target, *state)
         elif kind:
+            if kind == "object" and type(attributes := state[0][0]) is dict and hasattr(target, "__dict__"):
+                _keep_unopened(vars(target), attributes)
             self._patches.append((kind, target, fresh, state[0]))
+
+    def cell_globals(self) -> Mapping[str, Any]:
+        return self._globals
+
+    def set_function(self, function: Any, given: tuple[Callable[..., None], dict[str, Any], dict[str, Any]]) -> None:
+        fill, attributes, slots = given
+        if self._policy.shares_globals:
+            self.globals_read.update(slots["__globals__"])
+            slots = {**slots, "__globals__": {}}
+        own_builtins = function.__globals__.get("__builtins__")
+        fill(function, (attributes, slots))
+        if own_builtins:
+            function.__globals__["__builtins__"] = own_builtins
 
     def unchanged(self, number: int, names: list[str]) -> Any:
         if (original := self._originals.get(number)) is not None:

@@ -1,5 +1,6 @@
 """Pickles one result. It is whole by itself, and says besides which of its parts the notebook has the originals of."""
 
+import math
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -8,17 +9,20 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from tpu_magic.transfer import result_loader as load
 from tpu_magic.transfer.changes import Baseline, Changes
 from tpu_magic.transfer.inputs import refuse_if_bound
-from tpu_magic.transfer.models import is_model, is_torchs_shard, is_wrapper, unwrapped, without_residue
+from tpu_magic.transfer.models import is_model, is_torchs_shard, is_wrapper, trained_kinds, unwrapped, without_residue
 from tpu_magic.transfer.moves import successor_of
 from tpu_magic.transfer.nodes import nodes_written
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
 from tpu_magic.transfer.patches import Recipe, container_recipe, definition_state, is_frame, object_recipe, twin_of
 from tpu_magic.transfer.pickling import bytes_of, layout_of, tensor_over
+from tpu_magic.transfer.remote import tracker_attributes
 from tpu_magic.transfer.results import CpuPickler, is_code, is_data
+from tpu_magic.transfer.secret_filter import may_hold_text
 from tpu_magic.transfer.store import Entry, Sink
 
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple))
@@ -26,6 +30,11 @@ _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple))
 _LARGE_BYTES, _LARGE_ITEMS = 16 * LARGE_BUFFER, 100_000
 # A config, a tokenizer or a transform that a class uses is smaller than this; a Trainer is not.
 _LARGEST_HELPER = 64 * 2**20
+# In a later cell, these would give every core the share of core 0, or move batches to a device that is gone.
+_OF_ONE_CORE = {
+    *("ZeroRedundancyOptimizer", "ShardedLoader", "MpDeviceLoader", "ParallelLoader", "PerDeviceLoader"),
+    *("DataLoaderShard", "DataLoaderDispatcher", "BatchSamplerShard", "IterableDatasetShard", "_FabricDataLoader"),
+}
 
 
 @dataclass
@@ -86,7 +95,7 @@ class _IntoSink(Packed):
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes < LARGE_BUFFER:
             return True
-        self.ranges.append(self.sink.put(buffer.raw()))
+        self.ranges.append(self.sink.put(buffer.raw(), is_numbers=not may_hold_text(buffer)))
         return False
 
 
@@ -100,8 +109,23 @@ def _is_large(value: Any) -> bool:
     return type(value).__name__ == "ndarray" and value.nbytes >= _LARGE_BYTES
 
 
+def _refuse_if_of_one_core(value: Any) -> None:
+    kind = type(value)
+    refuse_if_bound(kind)
+    is_split = issubclass(kind, DistributedSampler) and vars(value).get("num_replicas", 1) > 1
+    if is_split or any(base.__name__ in _OF_ONE_CORE for base in kind.__mro__):
+        raise TypeError("it holds only one core's share")
+    if tracker_attributes(kind):
+        raise TypeError("it writes from a process that has ended")
+
+
+def takes_stand_ins(entry: Entry) -> bool:
+    """Any other object would look whole in the notebook, and not be."""
+    return entry.role == "changed" or entry.kind in ("dict", "list")
+
+
 class ResultPickler(CpuPickler):
-    """With `careful`, it leaves out the attributes of layers that cannot be pickled, and lists them in `dropped`."""
+    """With `careful`, it leaves out the parts that cannot be pickled. Those of layers are listed in `dropped`."""
 
     def __init__(self, sink: Sink, context: Context, entry: Entry, *, careful: bool = False) -> None:
         self._out = _IntoSink(sink)
@@ -111,6 +135,7 @@ class ResultPickler(CpuPickler):
         self._weights: set[int] = set()
         self._accepted: set[type] = set()
         self.dropped: dict[str, str] = {}
+        self.globals_ref[id(context.namespace)] = _Call(load.cell_globals)
 
     def write(self, value: Any, parts: list[Any]) -> None:
         """`parts` are objects that must be brought up to date even if `value` no longer holds them."""
@@ -138,9 +163,16 @@ class ResultPickler(CpuPickler):
             travels[name] = is_code(value) or is_data(value) or not self._trouble_with(value)
         return travels[name]
 
-    def _trouble_with(self, value: Any) -> str:
+    def _reduce_definition(self, value: Any) -> Any:
+        reduced = super()._reduce_definition(value)
+        if reduced is NotImplemented or getattr(value, "__globals__", None) is not self.namespace:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        return make, arguments, (fill, *state), None, None, load.set_function
+
+    def _trouble_with(self, value: Any, most: float = _LARGEST_HELPER) -> str:
         try:
-            _Trial(Packed(_LARGEST_HELPER), self._context).dump(value)
+            _Trial(Packed(most), self._context).dump(value)
         except Exception as error:  # whatever the object's own methods raise
             return f"cannot be pickled: {error}"
         return ""
@@ -174,12 +206,18 @@ class ResultPickler(CpuPickler):
             entry.borrows.append(home := context.written[id(value)][1:])
             return _Call(load.borrowed, *home, number, group)
         if number is None:
-            return None
+            return self._stand_in_for(value) if self._careful and takes_stand_ins(entry) else None
         if group is None and _is_large(value) and id(value) not in self._weights:
             names = [name for root in context.baseline.roots if root.value is value for name in root.names]
             return _Call(load.unchanged, number, names)
         kind, make, arguments, state = self._recipe(value)
         return _Call(load.node, number, group, kind, make, arguments, state=None if state is None else [state])
+
+    def _stand_in_for(self, value: Any) -> _Call | None:
+        is_entered = isinstance(value, (dict, list, tuple, set, torch.Tensor, *trained_kinds())) or is_code(value)
+        if is_entered or not (trouble := self._trouble_with(value, math.inf)):
+            return None
+        return _Call(load.LeftOnTheCores, type(value).__name__, f"it {trouble}"[:200])
 
     def _definition(self, value: Any, number: int) -> _Call:
         self._entry.nodes.append(number)
@@ -215,12 +253,13 @@ class ResultPickler(CpuPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind not in self._accepted:
-            refuse_if_bound(kind)
-            self._accepted.add(kind)
-        if kind.__name__ in ("ZeroRedundancyOptimizer", "ShardedLoader"):
-            raise TypeError("it holds only one core's share")
+            _refuse_if_of_one_core(value)
+            self._accepted.update(() if issubclass(kind, DistributedSampler) else [kind])
+        if kind.__name__ == "Figure" and kind.__module__ == "matplotlib.figure":  # or the notebook shows it again
+            make, arguments, state, *_ = value.__reduce_ex__(5)
+            return make, arguments, {**state, "_restore_to_pylab": False}
         if kind is torch.UntypedStorage and value.device.type == "cpu":
-            return load.storage, self._out.sink.put(bytes_of(value))
+            return load.storage, self._out.sink.put(bytes_of(value), is_numbers=True)
         if isinstance(value, torch.Tensor) and getattr(value, "_is_sharded", False):
             raise TypeError("it holds only one core's shard; tpu.checkpoint saves all")
         if isinstance(value, torch.Tensor) and is_torchs_shard(value):
@@ -253,7 +292,7 @@ class ResultPickler(CpuPickler):
             self._context.on_device_read(tensor)
             # FSDP casts buffers to the type that it computes in.
             copy = tensor.detach().cpu().to(getattr(tensor, "_orig_dtype", tensor.dtype)).contiguous()
-            storage = _Call(load.storage, *self._out.sink.put(bytes_of(copy.untyped_storage())))
+            storage = _Call(load.storage, *self._out.sink.put(bytes_of(copy.untyped_storage()), is_numbers=True))
             data = _Call(tensor_over, storage, *layout_of(copy))
         requires_grad = tensor.requires_grad and tensor.is_leaf and (is_parameter or tensor.device.type == "cpu")
         attributes = {name: item for name, item in vars(tensor).items() if name != "_orig_dtype"}
@@ -288,7 +327,7 @@ class _Trial(CpuPickler):
         return False
 
     def reducer_override(self, value: Any) -> Any:
-        refuse_if_bound(type(value))
+        _refuse_if_of_one_core(value)
         number = self._context.numbers.get(id(value))
         is_known = number is not None and (number < 0 or self._context.changes.group_of.get(number, 0) is None)
         if is_known or isinstance(value, torch.Tensor | torch.nn.Module):

@@ -5,28 +5,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tpu_magic.machine.memory import MemoryGauge
-from tpu_magic.masking import Masker
 from tpu_magic.transfer.changes import Root
 from tpu_magic.transfer.parcel import TooLarge
-from tpu_magic.transfer.result_pickler import Context, ResultPickler
+from tpu_magic.transfer.result_pickler import Context, ResultPickler, takes_stand_ins
 from tpu_magic.transfer.store import Entry, Manifest, Sink, WriteFailed
 from tpu_magic.units import MIB, size
 
 # What is in RAM exists twice while the kernel loads it.
 _SHARE_OF_RAM = 0.45
-# What nobody has asked for must not fill the disk that the user's own files need.
+# What is not asked for, or is neither a model nor data, must not fill the disk that the user's own files need.
 _SPARE_SHARE_OF_DISK, _SPARE_RAM = 0.25, 64 * MIB
-_SMALL = 64 * 1024
 
 
 class ResultWriter:
     """Writes each result to the first sink that has room, and lists it in the manifest."""
 
-    def __init__(
-        self, context: Context, sinks: Sequence[Sink], manifest: Manifest, masker: Masker | None = None
-    ) -> None:
+    def __init__(self, context: Context, sinks: Sequence[Sink], manifest: Manifest) -> None:
         self.context, self._sinks, self.manifest = context, sinks, manifest
-        self._gauge, self._masker = MemoryGauge(), masker
+        self._gauge = MemoryGauge()
 
     def add_definitions(self) -> None:
         table = self.context.baseline.table
@@ -41,9 +37,10 @@ class ResultWriter:
     def add(self, entry: Entry, value: Any, parts: Sequence[Any] = ()) -> str:
         """Returns why it could not be written, or nothing."""
         trouble = self._write(entry, value, list(parts), careful=False)
-        # A trained model is not given up for one attribute, such as an open file.
-        if trouble.startswith("cannot be pickled") and entry.role in ("trained", "model"):
-            trouble = self._write(entry, value, [], careful=True)
+        # A trained model is not given up for an open file, nor a table of scores for the Trainer that is among them.
+        is_worth_it = entry.role in ("trained", "model") or takes_stand_ins(entry)
+        if trouble.startswith("cannot be pickled") and is_worth_it:
+            trouble = self._write(entry, value, list(parts) if entry.role == "changed" else [], careful=True)
         return trouble
 
     def _write(self, entry: Entry, value: Any, parts: list[Any], careful: bool) -> str:
@@ -57,32 +54,23 @@ class ResultWriter:
             except (TooLarge, WriteFailed) as error:
                 sink.take_back()
                 cause = str(error) if isinstance(error, WriteFailed) else f"only {size(room)} is free for it"
-                if sink.place == "disk" and (entry.is_wanted or isinstance(error, WriteFailed)):
+                if sink.place == "disk" and (
+                    (entry.is_wanted and entry.role != "other") or isinstance(error, WriteFailed)
+                ):
                     self.manifest.disk_trouble = cause
                 trouble = "too large for the free disk and RAM" if entry.is_wanted else "too large to keep unasked"
                 continue
             except Exception as error:  # whatever the objects' own methods raise
                 sink.take_back()
                 return f"cannot be pickled: {error}"[:200]
-            if self._has_a_secret(entry, sink):
-                sink.take_back()
-                continue
             if entry.role != "definitions":
                 pickler.lend(len(self.manifest.entries))
             self.manifest.entries.append(entry)
+            self.manifest.gaps += [gap for gap in sink.taken_out if gap.start >= sink.start]
             for name, why in pickler.dropped.items():
                 self.lose(f"the attribute {name} in {entry.names[0]}", why[:200], matters=True)
             return ""
         return trouble
-
-    def _has_a_secret(self, entry: Entry, sink: Sink) -> bool:
-        """A token, or something small that holds one. It reaches the notebook, and does not stay on the disk."""
-        start, end = entry.stream
-        is_small = not (entry.has_model or entry.buffers) and end - start < _SMALL
-        if not (self._masker and sink.place == "disk" and is_small and entry.role in ("data", "other", "rebound")):
-            return False
-        text = os.pread(sink.fd, end - start, start).decode(errors="replace")
-        return self._masker.by_value(text) != text
 
     def _places(self, entry: Entry) -> Iterator[tuple[Sink, float]]:
         is_spare = not (entry.is_wanted or entry.role in ("trained", "model", "changed"))
@@ -91,7 +79,7 @@ class ResultWriter:
                 disk = os.fstatvfs(sink.fd)
                 # Some mounts give no figures.
                 free = disk.f_bavail * disk.f_frsize if disk.f_blocks else float("inf")
-                yield sink, free * (_SPARE_SHARE_OF_DISK if is_spare else 1)
+                yield sink, free * (_SPARE_SHARE_OF_DISK if is_spare or entry.role == "other" else 1)
             else:
                 yield sink, _SPARE_RAM if is_spare else self._gauge.read().available * _SHARE_OF_RAM
 

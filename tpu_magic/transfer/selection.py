@@ -1,20 +1,22 @@
-"""Lists all that a cell has made or changed, and decides what of it a success puts into the notebook."""
+"""Lists all that a cell has made or changed, and has it written as results."""
 
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader, Dataset
+
 from tpu_magic.protocol.job import RETURN_VALUE, ResultRules
 from tpu_magic.transfer.carried import Carried
 from tpu_magic.transfer.changes import Baseline, Root
 from tpu_magic.transfer.inputs import Shipment
-from tpu_magic.transfer.models import ATOMS, find_models, is_model, unwrapped
+from tpu_magic.transfer.models import ATOMS, find_models, is_model, trained_kinds, unwrapped
 from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.results import is_code, is_data
 from tpu_magic.transfer.store import Entry, Role, as_variable, is_users, variable_of
 
 # Models first: they matter most if room or time runs out, and later results may be made of their layers.
-_ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "rebound", "deleted", "other")
+_ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "deleted", "other")
 # How many objects of a result are searched for a model.
 _SEARCHED = 20_000
 
@@ -38,16 +40,15 @@ class Selection:
     def __init__(
         self, namespace: Mapping[str, Any], received: Shipment, rules: ResultRules, carried: Carried | None = None
     ) -> None:
-        self.namespace, self._given, self._rules = namespace, {*received.values, *rules.deletable}, rules
+        self.namespace, self.given, self._rules = namespace, {*received.values, *rules.deletable}, rules
         self._carried = carried
         if carried:
             self._before, self.baseline, self.paths = carried.before, carried.baseline, carried.paths
-            self._given |= carried.inputs & namespace.keys()
+            self.given |= carried.inputs & namespace.keys()
         else:
             self._before, self.paths = dict(namespace), {}
             self.baseline = Baseline(received.values, received.nodes(), namespace, received.is_written)
-        # Variables as core 0 left them in a spawned function, where the cell itself does not see them.
-        self.from_cores: dict[str, Any] = {}
+        # What a spawned function has made, and could not pass on to the cell.
         self.lost_on_cores: dict[str, str] = {}
 
     def write(self, writer: ResultWriter, unnamed: Mapping[str, Any], on_models_written: Callable[[], None]) -> None:
@@ -61,6 +62,7 @@ class Selection:
                 writer.lose(name, "the cell did not define it", matters=True)
         for name, why in self.lost_on_cores.items():
             writer.lose(name, why, matters=True)
+        writer.manifest.imports = {name: self._rules.imports[name] for name in self._imported()}
         writer.add_definitions()
         models_are_left = sum(item.entry.role in ("trained", "model") for item in items)
         for item in items:
@@ -70,28 +72,41 @@ class Selection:
 
     def _write(self, writer: ResultWriter, item: _Item) -> None:
         entry, value, root = item
-        if isinstance(value, type) and self._rules.names is None and id(value) in writer.context.written:
-            # torch.save finds the class of a model that has come back by its name.
-            entry.is_wanted |= writer.manifest.entries[writer.context.written[id(value)][1]].is_wanted
-        if not (trouble := writer.add(entry, value, writer.changed_parts(root) if root else ())):
-            return
-        name, is_model_itself = entry.names[0], is_model(value) or root is not None
-        matters = is_model_itself or name in self._rules.asked_for or (entry.is_wanted and entry.role == "data")
-        is_tool = trouble.startswith("cannot be pickled") and not matters
-        writer.lose(", ".join(entry.names), entry.kind if is_tool else trouble, matters=matters)
+        if trouble := writer.add(entry, value, writer.changed_parts(root) if root else ()):
+            self._lose(writer, item, trouble)
         # A Trainer cannot leave its core, and the model that it alone holds can.
-        for path, model in models_in(name, value) if not is_model(value) else ():
+        for path, model in (
+            models_in(entry.names[0], value) if entry.role in ("model", "changed") and not is_model(value) else ()
+        ):
             if id(model) not in writer.context.written and id(model) not in writer.context.numbers:
                 own_name = as_variable(path)
                 self._write(writer, _Item(Entry([own_name], "model", "", entry.is_wanted, [own_name]), model))
 
-    def _is_wanted(self, name: str, by_default: bool) -> bool:
-        return variable_of(name) in self._rules.asked_for or (by_default and self._rules.names is None)
+    def _lose(self, writer: ResultWriter, item: _Item, trouble: str) -> None:
+        (entry, value, root), name = item, item.entry.names[0]
+        is_data_or_model = is_model(value) or root is not None or entry.role == "data"
+        writer.lose(", ".join(entry.names), trouble, matters=name in self._rules.asked_for or is_data_or_model)
+        if entry.is_wanted and root:
+            writer.manifest.outdated += entry.names
+        elif entry.is_wanted and not self._is_made_for_the_device(name):
+            writer.manifest.unbound.append(name)
+
+    def _is_made_for_the_device(self, name: str) -> bool:
+        """As in `loader = tpu.loader(loader)`. The notebook keeps its own, or the cell could not run again."""
+        kinds = (DataLoader, Dataset, *trained_kinds())
+        return name in self.given and isinstance(self._before.get(name), kinds)
+
+    def _is_wanted(self, name: str) -> bool:
+        return self._rules.names is None or variable_of(name) in self._rules.asked_for
+
+    def _imported(self) -> list[str]:
+        """The notebook repeats those imports, since a core has its own versions of some functions."""
+        names = self._rules.imports.keys() & self.namespace.keys() - {*self._rules.asked_for}
+        return sorted(name for name in names if name == "tpu" or _is_imported(self.namespace[name]))
 
     def _changed_inputs(self, writer: ResultWriter) -> Iterator[_Item]:
         for group, roots in enumerate(writer.context.changes.groups):
-            named = ((name, root) for root in roots for name in root.names)
-            is_wanted = any(self._is_wanted(name, root.is_trained or name in self._rules.own) for name, root in named)
+            is_wanted = any(self._is_wanted(name) for root in roots for name in root.names)
             for root in roots:
                 binds = [name for name in root.names if unwrapped(self.namespace.get(name)) is root.value]
                 role: Role = "trained" if root.is_trained else "changed"
@@ -101,17 +116,17 @@ class Selection:
                 yield _Item(entry, root.value, root)
 
     def _new_values(self, changed: set[str]) -> Iterator[_Item]:
-        for name, value in {**self.namespace, **self.from_cores}.items():
+        imported = set(self._imported())
+        for name, value in list(self.namespace.items()):
             is_as_it_was = self._is_as_it_was(name, value)
             if name in self._rules.asked_for and is_as_it_was:
                 if name not in changed:
                     yield _Item(Entry([name], "data", "", True, [name]), value)
-            elif not is_as_it_was and (name in self._rules.asked_for or self._is_made(name, value)):
-                role = self._role(name, value := unwrapped(value))
-                is_wanted = self._is_wanted(name, role in ("model", "data"))
-                yield _Item(Entry([name], role, type(value).__name__, is_wanted, [name]), value)
-        for name in self._given - self.namespace.keys():
-            yield _Item(Entry([name], "deleted"), None)
+            elif not is_as_it_was and (name in self._rules.asked_for or (is_users(name) and name not in imported)):
+                role = _role(name, value := unwrapped(value))
+                yield _Item(Entry([name], role, type(value).__name__, self._is_wanted(name), [name]), value)
+        for name in self.given - self.namespace.keys():
+            yield _Item(Entry([name], "deleted", is_wanted=self._is_wanted(name)), None)
 
     def _is_as_it_was(self, name: str, value: Any) -> bool:
         return not self._is_bound(name, value) and not (self._carried and self._carried.has_changed(name, value))
@@ -127,19 +142,12 @@ class Selection:
         """The names that the cell has assigned."""
         return {name for name, value in list(self.namespace.items()) if self._is_bound(name, value)}
 
-    def _is_made(self, name: str, value: Any) -> bool:
-        """As opposed to imported, or kept by a tool for itself."""
-        if not is_users(name):
-            return False
-        is_own = isinstance(value, FunctionType | type) and value.__module__ == "__main__"
-        return is_own or not (is_code(value) or value is self._before.get("tpu", self))
 
-    def _role(self, name: str, value: Any) -> Role:
-        rules = self._rules
-        if is_model(value):
-            return "model"
-        if name in self.from_cores or (name in rules.inputs and name in self._given and name not in rules.own):
-            return "rebound"
-        if not is_code(value) and models_in(name, value):
-            return "model"
-        return "data" if is_data(value) else "other"
+def _is_imported(value: Any) -> bool:
+    return is_code(value) and not (isinstance(value, FunctionType | type) and value.__module__ == "__main__")
+
+
+def _role(name: str, value: Any) -> Role:
+    if is_model(value) or (not is_code(value) and models_in(name, value)):
+        return "model"
+    return "data" if is_data(value) else "other"

@@ -5,18 +5,17 @@ from __future__ import annotations
 import mmap
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tpu_magic.machine.pages import ask_for_huge_pages
-from tpu_magic.transfer.bulk_write import THREADS, WINDOW
 from tpu_magic.transfer.parcel import TooLarge
+from tpu_magic.transfer.secret_filter import Gap, SecretFilter, put_back
 
-FORMAT = 1
+FORMAT = 2
 Place = Literal["disk", "memory"]
-# "trained" is a given model, optimizer or scheduler, "changed" any other input that was changed in place, and
-# "rebound" an input's name with a new value. "model", "data" and "other" are new; the first includes its holders.
+# "trained" is a given model, optimizer or scheduler, and "changed" any other input that was changed in place.
+# "model", "data" and "other" are new values; the first includes its holders. Only format 1 has "rebound".
 Role = Literal["trained", "changed", "rebound", "deleted", "model", "data", "other", "definitions"]
 _ALIGNMENT = 64
 # What Python and torch.compile keep among a cell's globals.
@@ -59,10 +58,17 @@ class Manifest:
     """The table of contents of a run's results."""
 
     entries: list[Entry] = field(default_factory=list)
+    # By variable, the statement that has imported it.
+    imports: dict[str, str] = field(default_factory=dict)
     # What could not be kept at all, and why.
     lost: dict[str, str] = field(default_factory=dict)
-    # Whether any of that was asked for, or was a model or a changed input.
+    # Whether any of that was asked for, or was a model, data or a changed input.
     lost_matters: bool = False
+    # Among the lost: the variables that the cell has assigned, and the inputs that it has changed.
+    unbound: list[str] = field(default_factory=list)
+    outdated: list[str] = field(default_factory=list)
+    # Where secrets have been taken out of the file.
+    gaps: list[Gap] = field(default_factory=list)
     # Why the disk took no more, if it did not.
     disk_trouble: str = ""
     core: int | None = 0
@@ -89,11 +95,12 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:
-        return cls(**{**data, "entries": [Entry(**entry) for entry in data["entries"]]})
+        entries, gaps = [Entry(**entry) for entry in data["entries"]], map(Gap._make, data.get("gaps", ()))
+        return cls(**{**data, "entries": entries, "gaps": list(gaps)})
 
 
-def is_users(name: str) -> bool:
-    return not _NOT_THE_CELLS.fullmatch(name)
+def is_users(name: object) -> bool:
+    return isinstance(name, str) and not _NOT_THE_CELLS.fullmatch(name)
 
 
 def variable_of(path: str) -> str:
@@ -111,10 +118,11 @@ class WriteFailed(Exception):
 
 
 class Sink:
-    """A file that grows at its end, up to `room` bytes for the entry being written."""
+    """A file that grows at its end, up to `room` bytes for the entry being written. No secret gets into it."""
 
-    def __init__(self, fd: int, place: Place) -> None:
-        self.fd, self.place = fd, place
+    def __init__(self, fd: int, place: Place, secrets: SecretFilter | None = None) -> None:
+        self.fd, self.place, self._secrets = fd, place, secrets
+        self.taken_out: dict[Gap, bytes] = {}
         self.start = self.end = 0
         self._room = 0.0
 
@@ -125,10 +133,14 @@ class Sink:
         if self.end - self.start + extra > self._room:
             raise TooLarge(self.end - self.start + extra)
 
-    def put(self, data: Any) -> tuple[int, int]:
+    def put(self, data: Any, *, is_numbers: bool = False) -> tuple[int, int]:
         view = memoryview(data)
         self.check(view.nbytes)
         start = self.end = -(-self.end // _ALIGNMENT) * _ALIGNMENT
+        if self._secrets and not is_numbers:
+            masked, taken = self._secrets.take_out(view, start)
+            view = memoryview(masked)
+            self.taken_out.update(taken)
         while view:
             try:
                 written = os.pwrite(self.fd, view, self.end)
@@ -139,6 +151,7 @@ class Sink:
 
     def take_back(self) -> None:
         self.end = self.start
+        self.taken_out = {gap: secret for gap, secret in self.taken_out.items() if gap.start < self.end}
         if os.fstat(self.fd).st_size > self.end:
             os.ftruncate(self.fd, self.end)
 
@@ -146,22 +159,19 @@ class Sink:
 class Source:
     """With `mapped`, large data stay in the file, and take RAM only as they are used."""
 
-    def __init__(self, fd: int, mapped: bool) -> None:
-        self._fd = fd
+    def __init__(self, fd: int, mapped: bool, secrets: Mapping[Gap, bytes] | None = None) -> None:
+        self._fd, self._secrets = fd, secrets or {}
         self.view = memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE)) if mapped else None
+        if self.view:
+            put_back(self.view, 0, self._secrets)
 
     def fill(self, target: Any, start: int) -> None:
-        if len(view := memoryview(target)) < 2 * WINDOW:
-            return self._fill(view, start)
-        ask_for_huge_pages(view)
-        with ThreadPoolExecutor(THREADS, "tpu_magic-read") as pool:
-            list(pool.map(lambda at: self._fill(view[at : at + WINDOW], start + at), range(0, len(view), WINDOW)))
-
-    def _fill(self, view: memoryview, start: int) -> None:
+        view, position = memoryview(target), start
         while view:
-            if not (count := os.preadv(self._fd, [view], start)):
+            if not (count := os.preadv(self._fd, [view], position)):
                 raise EOFError("its file is cut short")
-            start, view = start + count, view[count:]
+            position, view = position + count, view[count:]
+        put_back(target, start, self._secrets)
 
     def read(self, start: int, end: int) -> Any:
         if self.view is not None:

@@ -48,7 +48,7 @@ def _remarks(scene: Scene) -> list[str]:
         for remark in filter(None, [failure, *facts, *(text.remarks(own) if own else ())]):
             said.setdefault(remark, []).append(str(item.index))
     lines = [f"Item{'s' if len(who) > 1 else ''} {text.listed(who, 8)}: {remark}" for remark, who in said.items()]
-    return lines[:_MOST_REMARKS] + (["`%tpu_runs` has the rest."] if len(lines) > _MOST_REMARKS else [])
+    return [*lines[:_MOST_REMARKS], *["`%tpu_runs` has the rest."] * (len(lines) > _MOST_REMARKS), *scene.facts]
 
 
 def progress_line(scene: Scene) -> str:

@@ -173,6 +173,8 @@ class Monitor:
                 case e.WeightsSampled() | e.BatchSampled() | e.Tuned():
                     if fault := self._fuses.call("comparing the cores", self._compare, slot, event):
                         return Ending("failed", fault)
+                case e.Spoiled():
+                    return Ending("failed", event.diagnosis)
                 case e.DebuggerLeft(has_quit=True):
                     return self._stopped("the debugger's `quit`", Button.STOP)
                 case e.CellEnded():
@@ -286,6 +288,10 @@ class Monitor:
             cause = failures.from_stuck_import(self._job.backend, late.stack, self._elapsed)
             return Ending("hung", cause if late.host is None else cause.on_host(late.host))
         if verdict and verdict.code == "exit-stall":
+            if self._most(b.UNFINISHED):
+                message = verdict.headline + " One of its threads was still writing a file, which is now cut short."
+                message += verdict.message.removeprefix(verdict.headline)
+                return Ending("failed", replace(verdict, message=message, fix="join that thread in the cell."))
             self._tell(e.Warned(verdict))
             if all(body.stage == b.Stage.DONE for body in self.snapshot.bodies) or self._job.mode == "cores":
                 return self._finished()

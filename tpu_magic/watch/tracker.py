@@ -114,8 +114,12 @@ class Tracker:
         if earlier := self.reading:
             span, self._is_measured = reading.at - earlier.at, True
             self.thread_busy = reading.thread_cpu - earlier.thread_cpu > _BUSY_THREAD * span
+            # A helper that only keeps a log says nothing about a core that is not waiting for it.
+            by_programs = abs(reading.program_bytes - earlier.program_bytes)
+            is_awaited = reading.waits_for_program or reading.polls != earlier.polls
             if (
                 self.thread_busy
+                or by_programs > (0 if is_awaited else _PROCESS_BYTES_PER_SECOND * span)
                 or reading.thread_bytes > earlier.thread_bytes
                 or reading.marks != earlier.marks
                 or reading.children_cpu - earlier.children_cpu > _BUSY_THREAD * span

@@ -56,8 +56,7 @@ def _slow_exit(active: tuple[Core, ...], limit: float) -> Diagnosis | None:
         return None
     lingering = [core for core in active if core.helper_stacks]
     lingering = lingering or [core for core in active if core.since_heartbeat < Limits.heartbeat] or list(active)
-    message = f"{named(lingering)} finished, but had not exited {duration(waited)} later. "
-    message += "The results are kept, but whatever was still running is ended, so a file it wrote may be cut short."
+    message = f"{named(lingering)} finished, but had not exited {duration(waited)} later, and was ended."
     lines = ((core, _helper_line(core) or user_line(core.stack)) for core in lingering)
     return finding("exit-stall", message + _where(lines), cores=ranks(lingering))
 

@@ -17,14 +17,10 @@ from tpu_magic.units import counted
 from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat
 
-_DETACHED = (
-    "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient. Nothing is trained."
-)
 REPEATS = 3
 # A clean loop compiles in its first steps, for a short last batch, and for evaluation.
 _COMPILE_WINDOW, _COMPILING_STEPS, _COMPILING_SYNCS = 12, 7, 10
 _PACE_WINDOW = 9
-_EARLY_STEPS = 100
 # A short fit on the host, such as of a scaling constant, may come before the training.
 _STEPS_ON_THE_HOST, _SECONDS_ON_THE_HOST = 20, 30
 
@@ -45,7 +41,7 @@ class StepAdvisor:
         # Until an optimizer has stepped on the device: how many steps there were on the host, and when the first.
         self._has_trained_on_device, self._host_steps, self._first_host_step = False, 0, 0.0
         self._paces: list[int] = []
-        self._stepped_at = self._steps_for_nothing = self._reductions_at_step = 0
+        self._stepped_at = self._reductions_at_step = 0
         self._queued = _queued_ns()
         # The hooks keep these.
         self.reductions = self.waited_ns = 0
@@ -56,8 +52,6 @@ class StepAdvisor:
             self._seat.warn(finding(code, message + quoted(site), cores=[self._seat.rank]))
 
     def after_step(self, optimizer: Any) -> None:
-        if self._seat.slot[b.STEPS] < _EARLY_STEPS:
-            self._check_attached(optimizer)
         if not self._has_trained_on_device:
             self._check_on_device(optimizer)
         if self._seat.world_size == 1:
@@ -82,13 +76,6 @@ class StepAdvisor:
             settings = settings_of({"optimizer": optimizer})
             self._seat.emit(e.Tuned(self._seat.slot[b.STEPS], settings))
 
-    def _check_attached(self, optimizer: Any) -> None:
-        parameters = parameters_of(optimizer)
-        if self._seat.scalars.has_loss and not any(self._is_on_device(p) or p.grad is not None for p in parameters):
-            self._steps_for_nothing += 1
-            if self._steps_for_nothing == REPEATS:
-                self._warn("optimizer-detached", _DETACHED, self._seat.caller())
-
     def _check_on_device(self, optimizer: Any) -> None:
         """With a loss on the device, the optimizer is either detached, or offloaded on purpose."""
         seat = self._seat
@@ -111,8 +98,6 @@ class StepAdvisor:
             raise self._not_on_device()
         if not self._seat.last_error:
             self._seat.state(Replicas).close()
-        if REPEATS > self._steps_for_nothing >= self._seat.slot[b.STEPS] > 0:
-            self._warn("optimizer-detached", _DETACHED, None)
 
     def note_compile(self, syncs: int = 0) -> None:
         steps = self._seat.slot[b.STEPS]

@@ -1,10 +1,14 @@
 """Lets a framework's Trainer resume from its own checkpoints: ours only say where the newest of those is."""
 
+import contextlib
 import os
 import zlib
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from tpu_magic.checkpoints.settings import keeping_changed
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol import board as b
@@ -13,6 +17,7 @@ from tpu_magic.worker.checkpoints import Checkpoints, Resumed
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.seat import Seat
 from tpu_magic.worker.series import Series
+from tpu_magic.worker.training import Training
 
 _SAMPLED = 2**20
 # A device may be this many steps behind, and the first save takes an unknown share of the time.
@@ -36,15 +41,19 @@ def _fingerprint(path: Path) -> int | None:
 class Bookmarks:
     """One core's, for one call of `train` or `fit`. All its methods are collectives."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, model: Any, described: dict[str, Any], count: Any) -> None:
+        """`described` is all that it trains the model with, and `count` says for how long."""
         seat.slot[b.FITS] += 1
         seat.emit(e.SavesInTime())
         self._seat, self._series = seat, Series(seat, f"trainer-{seat.slot[b.FITS]}")
         self._checkpoints = Checkpoints(seat, self._series)
+        seat.runtime.sync()
+        self._series.training = Training(seat, {}, model=model, described=described, count=count)
         self._step_times: deque[float] = deque(maxlen=9)
         self._began = self._stepped_at = seat.job.clock()
         # Of the checkpoint that was resumed from: its step, and the total at which its run ended by itself.
         self.step, self.ended_with = 0, None
+        self.path: str | None = None
 
     def newest(self) -> str | None:
         seat, resumed = self._seat, self._checkpoints.load_newest({})
@@ -57,7 +66,22 @@ class Bookmarks:
             raise RunError(finding("checkpoint-unusable", message, fix=_GONE))
         self.step, self.ended_with = resumed.position, resumed.notes["ended_with"]
         seat.notify(f"The Trainer goes on from {found}.")
-        return str(found)
+        self.path = str(found)
+        return self.path
+
+    def loading(self, optimizers: list[Any], schedulers: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Around the Trainer's loading of their states."""
+        tuned = {str(at): value for at, value in enumerate([*optimizers, *schedulers])}
+        return keeping_changed(tuned) if self._checkpoints.has_changed else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def refusing_code(self) -> Iterator[None]:
+        """Around reading its files with `load_weights_only`."""
+        try:
+            yield
+        except Exception as error:  # unpickling a stranger's bytes raises anything
+            message = f"The Trainer's checkpoint {self.path} is damaged, or holds pickled code. It is kept as it is."
+            raise RunError(finding("checkpoint-unusable", message, details=str(error))) from None
 
     def _find(self, resumed: Resumed) -> Path | None:
         """Where it was, or beside ours if both have been moved."""

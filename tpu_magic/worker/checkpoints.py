@@ -1,9 +1,10 @@
 """`tpu.checkpoint` and `tpu.resume`. Both are collectives; core 0 does the writing and the choosing."""
 
+import contextlib
 import copy
 import shutil
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tpu_magic.checkpoints import shard_files, state
+from tpu_magic.checkpoints.comparison import compare
 from tpu_magic.checkpoints.files import add_checkpoint, newest_first, next_path, series_folder, shards_of
 from tpu_magic.checkpoints.reading import FORMAT, is_whole, read_checkpoint
-from tpu_magic.checkpoints.settings import overridden, settings_of
+from tpu_magic.checkpoints.secret_texts import without_secrets
+from tpu_magic.checkpoints.settings import keeping_changed, settings_of
+from tpu_magic.checkpoints.superseded import of_the_same_training, remove_overtaken
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol import board as b
@@ -26,14 +30,18 @@ from tpu_magic.worker.background import Background
 from tpu_magic.worker.delivery import Delivery
 from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.positions import Positions
+from tpu_magic.worker.resume_check import check_resume, has_the_same_cores, refuse_or_tell
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.secrets import KnownSecrets
 from tpu_magic.worker.series import Series
 from tpu_magic.worker.time_limit import stop_before_the_next_round
+from tpu_magic.worker.training import Training, loop_after_resume, loop_around_checkpoint
 
 # The next stretch may take this much longer than the longest recent one.
 _SLACK = 1.25
 # Seconds for ending and bringing the results back.
 _ENDING = 1.0
+_MOST_VALUES = 1000
 # A smaller one is on the disk in a moment, and then even a crash in the next line cannot cost it.
 _WORTH_A_THREAD = 32 * MIB
 
@@ -59,6 +67,8 @@ class Checkpoints:
         self._saved_at = seat.started_at
         self._stretches: deque[float] = deque(maxlen=3)
         self._background: Background = seat.state(Background)
+        # Whether the last resume has gone on with other settings than its checkpoint had.
+        self.has_changed = False
         self._series: Series = series or seat.state(Series)
 
     @property
@@ -67,6 +77,10 @@ class Checkpoints:
 
     def save(self, position: Any, stateful: dict[str, Any]) -> None:
         self._series.check_free("tpu.checkpoint")
+        if self._series.training is None:
+            self._seat.runtime.sync()
+            self._series.training = Training(self._seat, stateful, loop_around_checkpoint)
+            self._series.settings = settings_of(stateful)
         self.write(position, stateful, {})
         if self.is_out_of_time():
             if self._seat.slot[b.OUT_OF_TIME]:
@@ -88,6 +102,13 @@ class Checkpoints:
         position = state.storable(position, "The position", state.Copier())
         seat.runtime.sync()
         background.wait()
+        assert series.training
+        passed, copier = stateful, state.Copier()
+        changes = series.training.changes(passed, copier)
+        stateful = {**changes.stateful, **passed}
+        for label, value in settings_of(stateful).items():
+            seen = series.later_settings.get(label, [])
+            series.later_settings[label] = [*(other for other in seen if other != value), value][-_MOST_VALUES:]
         sharded = {name: value for name, value in stateful.items() if seat.runtime.is_sharded(value)}
         path = next_path(self.folder)
         if sharded:
@@ -96,13 +117,13 @@ class Checkpoints:
             "random": random_states(),
             **seat.runtime.random_state(),
             "loaders": seat.state(Positions).as_saved(position),
+            "loop": changes.of_this_core,
             **(self._save_shards(path, sharded) if sharded else {}),
         }
         cores = seat.swap("tpu.checkpoint", own)
         if sharded:
             seat.share_files(with_all=False)
         if seat.rank == 0:  # under SPMD on a pod, reading the state takes every host
-            copier = state.Copier()
             contents = {
                 "format": FORMAT,
                 "position": position,
@@ -117,10 +138,16 @@ class Checkpoints:
                 "sharded": list(sharded),
                 "kinds": {name: state.kind_of(value) for name, value in stateful.items()},
                 "settings": copy.copy(series.settings),
+                "training": {
+                    **series.training.description(),
+                    "later_settings": copy.copy(series.later_settings),
+                    "found": sorted(changes.stateful.keys() - passed.keys()),
+                    "values": changes.values,
+                },
                 "cores": cores,
             }
             if seat.writes:
-                write = self._writing(path, contents, stateful, then)
+                write = self._writing(path, contents, passed, then)
                 # Under --time-limit the first is awaited, to learn what the last will take.
                 is_timed = seat.cell.deadline is not None and not series.has_written
                 if sharded or is_timed or copier.size < _WORTH_A_THREAD:
@@ -157,8 +184,13 @@ class Checkpoints:
     ) -> Callable[[], None]:
         """What it returns touches none of the cell's objects, which the training goes on changing."""
         seat, cores, folder, is_unread = self._seat, contents["cores"], self.folder, self._series.is_unread
-        weights = [w for name, saved in contents["states"].items() for w in state.weights_in(stateful[name], saved)]
-        news = self._news(contents, stateful)
+        weights = [
+            w for name, value in stateful.items() for w in state.weights_in(value, contents["states"].get(name, {}))
+        ]
+        news, earlier = self._news(contents, stateful), self._earlier(contents)
+        contents = without_secrets(
+            contents, seat.state(KnownSecrets).filter(stateful, {"position": contents["position"]})
+        )
 
         def write() -> None:
             finite = all(core.get("finite", True) for core in cores) and all(map(state.is_finite, weights))
@@ -177,12 +209,30 @@ class Checkpoints:
                 return seat.notify(
                     "The weights are not finite any more. The last checkpoint in which they were is kept."
                 )
+            then(path)
+            with contextlib.suppress(OSError):
+                remove_overtaken(earlier, folder, contents["steps"])
             if is_unread and any(str(old) in self._rules.of_others for old in newest_first(folder)):
                 seat.notify(f"This run did not resume, so it is the newest in {folder} now. Earlier ones are kept.")
-            then(path)
             seat.emit(replace(news, path=str(path)))
 
         return write
+
+    def _earlier(self, contents: dict[str, Any]) -> dict[Path, int]:
+        series = self._series
+        if series.earlier is None:
+            own = {**contents["training"]["settings"], **(contents["settings"] or {})}
+
+            def is_same(path: Path, saved: dict[str, Any]) -> bool:
+                if path.parent == self.folder and str(path) not in self._rules.of_others:
+                    return False
+                if not (saved["training"] and contents["training"]["settings"]):
+                    return path == series.resumed_from
+                theirs = {**saved["training"]["settings"], **(saved["settings"] or {})}
+                return path == series.resumed_from or not compare(theirs, own).changed
+
+            series.earlier = of_the_same_training(Path(self._rules.folder), self.folder, is_same)
+        return series.earlier
 
     def _news(self, contents: dict[str, Any], stateful: dict[str, Any]) -> e.Checkpointed:
         """Tells the kernel of the objects. Returns the word of their checkpoint, without its path."""
@@ -211,6 +261,10 @@ class Checkpoints:
             state.check_stateful(name, value)
         self._series.check_free("tpu.resume")
         self._series.enter(stateful)
+        self._seat.runtime.sync()
+        training = Training(self._seat, stateful, loop_after_resume)
+        # A later resume without a loop, as for predicting, leaves the series' own.
+        self._series.training = training if training.loop or not self._series.training else self._series.training
         resumed = self.load_newest(stateful)
         return resumed.position if resumed else 0
 
@@ -218,35 +272,46 @@ class Checkpoints:
         seat, series = self._seat, self._series
         seat.runtime.sync()
         self._background.wait()
-        chosen = settings_of(stateful)
+        assert series.training
+        training = series.training
+        tuned = training.tuned(stateful)
         path = seat.agree_on_path("tpu.resume", self._choose() if seat.writes else None)
         if path is None:
-            series.settings = {**(series.settings or {}), **chosen}
+            series.settings = {**(series.settings or {}), **settings_of(tuned)}
             return None
         seat.share_files()
-        saved = self.load(path, stateful)
-        kept = saved["settings"] or settings_of(stateful, saved["states"])
-        if changes := overridden(chosen, kept) if not series.has_written else []:
-            message = f"The resume has replaced what the cell set: {'; '.join(changes[:8])}."
-            seat.warn(finding("resume-overrides", message))
-        self._restore_core(saved["cores"])
-        series.note_resume(saved["position"], saved["steps"], {**chosen, **kept})
+        saved = self._read(path, stateful)
+        is_own = series.has_written or (path.parent == self.folder and str(path) not in self._rules.of_others)
+        settings, self.has_changed = check_resume(seat, training, tuned, path, saved, is_own=is_own)
+        found = training.found_stateful(stateful, saved)
+        self._check_fit(path, saved, found)
+        with keeping_changed(tuned, settings.saved) if self.has_changed else contextlib.nullcontext():
+            self._load(saved, {**found, **stateful})
+        core = self._restore_core(saved["cores"])
+        if lost := training.restore(stateful, saved, core):
+            refuse_or_tell(seat, path, lost)
+        training.continue_from(saved["training"])
+        series.later_settings = saved["training"]["later_settings"] if saved["training"] else {}
+        series.resumed_from = path
+        series.note_resume(saved["position"], saved["steps"], settings.kept)
         seat.swap("tpu.resume", None)  # cores of one process share the generators that were just set
         seat.notify(f"Resumed at position {saved['position']!r}, from {path}.")
         if seat.writes:
             seat.emit(replace(self._news(saved, stateful), path=str(path), is_resumed=True))
         return Resumed(path, saved["position"], saved["notes"])
 
-    def load(self, path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
-        """Into the objects alone. Returns all that the checkpoint has."""
-        saved, frozen = self._read(path, stateful), self._series.frozen
+    def load(self, path: Path, stateful: dict[str, Any]) -> None:
+        """Into the objects alone."""
+        self._load(self._read(path, stateful), stateful)
+
+    def _load(self, saved: dict[str, Any], stateful: dict[str, Any]) -> None:
+        frozen = self._series.frozen
         for name, value in stateful.items():
             state.restore(value, saved["states"][name], is_partial=name in saved["partial"])
             self._seat.runtime.reshard(value)
             if frozen is not None and is_model(value):
                 frozen[name] = frozen.get(name, state.frozen_keys(value)) - saved["states"][name].keys()
         self._seat.runtime.sync()
-        return saved
 
     def _choose(self) -> Path | None:
         rules, paths = self._rules, newest_first(self.folder)
@@ -268,27 +333,37 @@ class Checkpoints:
         return whole
 
     def _read(self, path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
-        try:
-            saved = read_checkpoint(path, self._seat.rank, self._seat.world_size)
+        seat = self._seat
+        with _refusing_a_misfit(path):
+            saved = read_checkpoint(path, seat.rank, seat.world_size, seat.state(KnownSecrets).filter(stateful))
+        self._check_fit(path, saved, stateful)
+        return saved
+
+    def _check_fit(self, path: Path, saved: dict[str, Any], stateful: dict[str, Any]) -> None:
+        with _refusing_a_misfit(path):
             for name, value in stateful.items():
                 if name not in saved["states"]:
                     raise state.Misfit(f"it has no `{name}`, only {', '.join(saved['states']) or 'a position'}")
                 unsaved = state.live_state(value) if name in saved["partial"] and is_model(value) else None
                 own = saved["states"][name]
                 state.check_fit(name, value, {**unsaved, **own} if unsaved else own, saved["kinds"].get(name))
-        except state.Misfit as misfit:
-            message = f"The checkpoint {path} does not fit: {misfit}. It is kept as it is."
-            raise RunError(finding("checkpoint-unusable", message)) from None
-        return saved
 
-    def _restore_core(self, cores: list[dict[str, Any]]) -> None:
+    def _restore_core(self, cores: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns this core's part, or that of core 0 if it has none."""
         seat = self._seat
-        if seat.job.mode == "single" and len(cores) == seat.job.layout.cores:
-            cores = cores[:1]  # the whole batches are the same as on that many cores
-        if len(cores) != seat.world_size:
-            return seat.notify(
-                "The checkpoint is from another number of cores, so random state and data order start anew."
-            )
+        if not has_the_same_cores(seat, len(cores)):
+            seat.notify("The checkpoint is from another number of cores, so random state and data order start anew.")
+            return cores[0]
         restore_random_states(cores[seat.rank]["random"])
         seat.runtime.restore_random_state(cores[seat.rank])
         seat.state(Positions).resume(cores[seat.rank]["loaders"])
+        return cores[seat.rank]
+
+
+@contextlib.contextmanager
+def _refusing_a_misfit(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except state.Misfit as misfit:
+        message = f"The checkpoint {path} does not fit: {misfit}. It is kept as it is."
+        raise RunError(finding("checkpoint-unusable", message)) from None

@@ -14,9 +14,10 @@ from tpu_magic.worker.orders import Orders
 from tpu_magic.worker.output import redirect
 from tpu_magic.worker.program import install_main
 from tpu_magic.worker.seat import Seat, take_seats
-from tpu_magic.worker.secrets import tell_secrets
+from tpu_magic.worker.secrets import KnownSecrets
 from tpu_magic.worker.seeding import seed_at_the_start
 from tpu_magic.worker.series import Series
+from tpu_magic.worker.spoiled import FiniteWatch, GradientWatch
 
 
 def take_over_process(seats: list[Seat]) -> None:
@@ -54,8 +55,11 @@ def conclude(seat: Seat, deliver: Callable[[], None]) -> None:
     seat.state(Background).wait()
     seat.state(Series).close()
     seat.scalars.publish()
+    if not seat.last_error:
+        seat.state(GradientWatch).close()
+        seat.state(FiniteWatch).close()
     publish_compiles(seat)
-    seat.fuses.call("looking for secrets", tell_secrets, seat, vars(seat.module))
+    seat.fuses.call("looking for secrets", seat.state(KnownSecrets).search)
     if not seat.cell.sequel:  # it takes longer the more there is, and the host has been looking by then
         seat.emit(e.RamUsed(proportional_size(os.getpid())))
     deliver()

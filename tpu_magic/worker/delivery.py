@@ -17,7 +17,7 @@ from tpu_magic.transfer.selection import Selection, models_in
 from tpu_magic.transfer.store import Entry, Manifest, Sink
 from tpu_magic.worker.cuda.variables import DeviceVariables
 from tpu_magic.worker.seat import Seat
-from tpu_magic.worker.secrets import known_secrets
+from tpu_magic.worker.secrets import KnownSecrets
 from tpu_magic.worker.shards import Shards
 
 
@@ -50,7 +50,7 @@ class Delivery:
         self.selection = None
 
     @contextlib.contextmanager
-    def _disk(self, manifest: Manifest, label: str) -> Iterator[list[Sink]]:
+    def _disk(self, manifest: Manifest, label: str, *scopes: Mapping[str, Any]) -> Iterator[list[Sink]]:
         """A file for each giver: one that was given up on may still be writing."""
         seat = self._seat
         manifest.file = f"{label}-{seat.job.attempt}-{seat.place}"
@@ -62,7 +62,7 @@ class Delivery:
             yield []
             return
         try:
-            yield [Sink(fd, "disk")]
+            yield [Sink(fd, "disk", seat.state(KnownSecrets).filter(*scopes))]
         finally:
             os.close(fd)
 
@@ -72,10 +72,11 @@ class Delivery:
         steps = seat.slot[b.STEPS] + (seat.shared.board.slots[0][b.STEPS] if seat.is_body else 0)
         return Manifest(core=core, step=steps, is_mid_step=bool(seat.slot[b.IN_STEP]))
 
-    def _announce(self, manifest: Manifest, *, is_hollow: bool = False) -> None:
+    def _announce(self, manifest: Manifest, disk: list[Sink], *, is_hollow: bool = False) -> None:
         known = self.selection.paths if self.selection else {}
         paths = {number: known[number] for number in (manifest.numbers() if known else ()) if number in known}
-        self._seat.emit(e.ResultsWritten(manifest.as_json(), is_hollow, paths))
+        secrets = {gap: secret for sink in disk for gap, secret in sink.taken_out.items()}
+        self._seat.emit(e.ResultsWritten(manifest.as_json(), is_hollow, paths, secrets))
 
     def deliver(self, *, locals_too: list[dict[str, Any]] | None = None) -> None:
         """`locals_too` is for a rescue: the models among those variables come as well."""
@@ -89,12 +90,11 @@ class Delivery:
 
             def publish(*, is_complete: bool) -> None:
                 manifest.is_complete = is_complete
-                self._announce(manifest)
+                self._announce(manifest, disk)
 
-            masker = seat.fuses.call("looking for secrets", known_secrets, seat)
-            with self._disk(manifest, "values") as disk:
+            with self._disk(manifest, "values", *(locals_too or [])[:20]) as disk:
                 sinks = [*disk, Sink(seat.shared.files[1].fd, "memory")]
-                writer = ResultWriter(context_for(seat, self.selection, whole=whole), sinks, manifest, masker)
+                writer = ResultWriter(context_for(seat, self.selection, whole=whole), sinks, manifest)
                 unnamed = self._models_among(locals_too or [])
                 # Plain data may wait for a collective for ever, so a rescue sends the models ahead.
                 self.selection.write(writer, unnamed, lambda: publish(is_complete=False) if is_rescue else None)
@@ -129,7 +129,7 @@ class Delivery:
         manifest = self._manifest()
         names = {id(unwrapped(value)): name for name, value in list(self.selection.namespace.items())}
         label = f"hollow-{series}-{os.urandom(2).hex()}"
-        with self._seat.state(DeviceVariables).on_the_host(), self._disk(manifest, label) as disk:
+        with self._seat.state(DeviceVariables).on_the_host(), self._disk(manifest, label, objects) as disk:
             writer = ResultWriter(context_for(self._seat, self.selection, hollow=frozenset(hollow)), disk, manifest)
             writer.add_definitions()
             for keyword, value in sorted(objects.items(), key=lambda item: not is_model(item[1])):
@@ -140,4 +140,4 @@ class Delivery:
                     role: Any = "model" if is_model(value) else "data"
                     entry = Entry([name], role, type(value).__name__, True, [name], group=group, keyword=keyword)
                     writer.add(entry, value)
-        self._announce(manifest, is_hollow=True)
+        self._announce(manifest, disk, is_hollow=True)

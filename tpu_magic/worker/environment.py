@@ -1,5 +1,6 @@
 """Gives a job the notebook's environment."""
 
+import functools
 import os
 import sys
 import tempfile
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping
 
 from tpu_magic.patching import CALLER, OPTIONAL, wrap
 from tpu_magic.protocol.frames import is_library
+
+_LONGEST_SOCKET_PATH = 107
 
 
 def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str]) -> None:
@@ -53,3 +56,21 @@ def use_temp_folder(folder: str) -> Callable[[], None]:
         return folder if makes_a_name and usual() == os.path.dirname(folder) else usual()
 
     return wrap("tempfile:gettempdir", choose, OPTIONAL)
+
+
+def shorten_socket_paths() -> None:
+    """Loader workers pass tensors through a socket in the temporary folder, and a socket's path is limited."""
+
+    def choose(usual: Callable[[str], str], family: str) -> str:
+        address = usual(family)
+        if family != "AF_UNIX" or len(os.fsencode(address)) <= _LONGEST_SOCKET_PATH:
+            return address
+        folder, name = os.path.split(address)
+        return f"/proc/{os.getpid()}/fd/{_opened(folder)}/{name}"
+
+    wrap("multiprocessing.connection:arbitrary_address", choose, OPTIONAL)
+
+
+@functools.cache
+def _opened(folder: str) -> int:
+    return os.open(folder, os.O_PATH)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.checkpoints.files import best_path, keep_as_best, link_checkpoint, next_path
-from tpu_magic.checkpoints.reading import is_whole
-from tpu_magic.checkpoints.state import check_stateful
+from tpu_magic.checkpoints.reading import is_whole, open_checkpoint
+from tpu_magic.checkpoints.state import Misfit, check_stateful
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol import board as b
@@ -23,6 +23,7 @@ from tpu_magic.worker.failure import TimeUp
 from tpu_magic.worker.loader import positive
 from tpu_magic.worker.seat import Seat
 from tpu_magic.worker.series import Series
+from tpu_magic.worker.training import Training, loop_of_epochs
 
 
 @dataclass
@@ -56,6 +57,15 @@ def criterion(maximize: Any, minimize: Any, stop_after: Any) -> Best | None:
     return None if name is None else Best(name, -1 if maximize is None else 1)
 
 
+def _is_of(best: Best, path: Path) -> bool:
+    """Another run may have left a file of that name."""
+    try:
+        saved = open_checkpoint(path)["notes"].get("best") if is_whole(path) else None
+    except Misfit:
+        return False
+    return bool(saved and (saved["epoch"], saved["value"]) == (best.epoch, best.value))
+
+
 class Epochs:
     """One call of `tpu.epochs`, on one core."""
 
@@ -76,6 +86,8 @@ class Epochs:
         seat, series = self._seat, self._seat.state(Series)
         series.check_free("Another tpu.epochs")
         series.begin(key, self._stateful, trainable_only=trainable_only)
+        seat.runtime.sync()
+        series.training = Training(seat, self._stateful, loop_of_epochs, count=self._count, has_key=key is not None)
         done = self._resume()
         if seat.slot[b.OUT_OF_TIME] and not done and self._count:
             raise TimeUp  # the code after the loop would get an untrained model
@@ -173,9 +185,9 @@ class Epochs:
         seat, path = self._seat, best_path(self._checkpoints.folder, epoch)
         if not is_loaded:
             seat.state(Background).wait()
-        if not is_loaded and not seat.swap("tpu.epochs", seat.writes and is_whole(path))[0]:
-            message = f"The best epoch, {epoch}, has no whole checkpoint at {path}. The weights are the last epoch's."
-            return seat.warn(finding("checkpoint-failed", message))
+        if not is_loaded and not seat.swap("tpu.epochs", seat.writes and _is_of(best, path))[0]:
+            message = f"The best epoch, {epoch}, has no whole checkpoint at {path}, so its weights cannot be loaded."
+            raise RunError(finding("checkpoint-failed", message))
         if not is_loaded:  # a history in a list or a dict stays complete
             seat.share_files()
             self._checkpoints.load(path, {n: v for n, v in self._stateful.items() if hasattr(v, "load_state_dict")})

@@ -17,7 +17,7 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import is_library, is_ours, user_line
 from tpu_magic.transfer.messages import Message
 from tpu_magic.worker.seat import Seat, current, seats, wait_for_ever
-from tpu_magic.worker.secrets import tell_secrets
+from tpu_magic.worker.secrets import KnownSecrets
 from tpu_magic.worker.variables import variables_at
 
 _LONGEST_TRACEBACK = 50_000
@@ -53,7 +53,7 @@ def report_failure(seat: Seat, error: BaseException, then: Callable[[], None]) -
                 seat.last_frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
                 seat.fuses.call("plotting the last values", seat.scalars.publish_numbers)
                 own = (frame.f_locals for frame in seat.last_frames if not is_library(frame.f_code.co_filename))
-                seat.fuses.call("looking for secrets", tell_secrets, seat, vars(seat.module), *islice(own, 20))
+                seat.fuses.call("looking for secrets", seat.state(KnownSecrets).search, *islice(own, 20))
                 seat.emit(_describe(seat, error))
                 seat.enter(b.Stage.FAILED)
             return then()

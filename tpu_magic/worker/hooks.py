@@ -22,6 +22,7 @@ from tpu_magic.worker.missing_patches import check_calling_libraries
 from tpu_magic.worker.orders import Orders
 from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.spoiled import FiniteWatch, GradientWatch
 
 _wraps_another: dict[type, bool] = {}
 # By optimizer, the last cell in which it has stepped.
@@ -65,6 +66,8 @@ def _begin_step(optimizer: Any, *_: Any) -> None:
         _met[optimizer] = seat.cell
         _move_state_to_the_device(seat, optimizer)
         seat.state(Orders).optimizer = weakref.ref(optimizer)
+        seat.state(FiniteWatch).note(optimizer)
+    seat.state(GradientWatch).before_step(optimizer)
     seat.slot[b.IN_STEP] = 1
 
 
@@ -92,12 +95,19 @@ def _count_step(optimizer: Any, after_step: Callable[[Seat, Any], None]) -> None
         slot[b.STEPS] += 1
         slot[b.TRAINED_SAMPLES] += slot[b.UNTRAINED_SAMPLES]
         slot[b.UNTRAINED_SAMPLES] = 0
+        seat.state(GradientWatch).after_step(optimizer)
         seat.fuses.call("comparing the cores", seat.state(Replicas).after_step, optimizer, _inside_ddp)
         after_step(seat, optimizer)
         if time.monotonic() >= seat.look_ahead_at:
             seat.fuses.call("reading the loops", look_ahead, seat)
     if slot[b.ORDER]:
         seat.state(Orders).at_safe_point()
+
+
+def after_sync(seat: Seat) -> None:
+    """On the core's thread, when all that it has traced has been sent to the device."""
+    seat.state(Replicas).after_sync()
+    seat.state(FiniteWatch).after_sync()
 
 
 def _backward(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

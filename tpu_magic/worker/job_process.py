@@ -12,7 +12,7 @@ from tpu_magic.ipc.channels import Board, Channels, memory_file
 from tpu_magic.limits import Limits
 from tpu_magic.machine.processes import adopt_orphans, descendants, kill_family, kill_until_gone, wake_when_orphaned
 from tpu_magic.machine.temp_folders import remove_temp_folder
-from tpu_magic.patching import Feature, wrap
+from tpu_magic.patching import OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.job import Job
 from tpu_magic.transfer.moves import follow_moves
@@ -23,7 +23,7 @@ from tpu_magic.worker.cells import run_cells
 from tpu_magic.worker.core import take_over_process
 from tpu_magic.worker.core_processes import report_exits
 from tpu_magic.worker.debugger import catch_breakpoints
-from tpu_magic.worker.environment import use_temp_folder
+from tpu_magic.worker.environment import shorten_socket_paths, use_temp_folder
 from tpu_magic.worker.exiting import exiting_like_python
 from tpu_magic.worker.failure import note_sudden_ends, reporting_failure
 from tpu_magic.worker.forwarding import install_forwarding
@@ -55,6 +55,8 @@ def prepare(runtime: Runtime) -> None:
     initial_weights.install()
     install_forwarding()
     forward_vaults()
+    shorten_socket_paths()
+    wrap("subprocess:Popen.poll", _count_poll, OPTIONAL)
     wrap("os:fork", _fork_in_turn, Feature.TWO_CORES_A_PROCESS)
     for name in ("recv", "recv_into", "send", "sendall"):
         wrap(f"socket:socket.{name}", _count_transfer, Feature.WATCHING)
@@ -126,3 +128,9 @@ def _count_transfer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if seats():
         current().slot[b.TRANSFERS] += 1
     return result
+
+
+def _count_poll(poll: Callable[[Any], Any], program: Any) -> Any:
+    if seats() and current().is_foreground():
+        current().slot[b.POLLS] += 1
+    return poll(program)

@@ -8,7 +8,6 @@ import os
 import pkgutil
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,7 +17,6 @@ import psutil
 from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels
 from tpu_magic.ipc.link import Link
 from tpu_magic.limits import Limits
-from tpu_magic.machine.pages import gather_heap_into_huge_pages
 from tpu_magic.machine.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
 from tpu_magic.machine.temp_folders import remove_temp_folder
 from tpu_magic.protocol.job import Job
@@ -27,8 +25,6 @@ from tpu_magic.worker.output import install_streams
 from tpu_magic.worker.runtime import Runtime
 
 _PARENT_POLL = 0.25
-# By so much the number of modules has grown, before the heap is gathered again.
-_WORTH_GATHERING = 1.1
 # Lazily, and so anew in each fork.
 _IMPORTED_BY_EVERY_JOB = (
     *(f"multiprocessing.{name}" for name in ("popen_fork", "queues", "synchronize")),
@@ -67,7 +63,6 @@ class _Launcher:
         self._link, self._parent, self._temp_folder = link, parent, temp_folder
         self._leave_temp_folder = use_temp_folder(temp_folder)
         self._inherited, self._tried = inherited, tried
-        self._modules_gathered = 0
         self._child_ended, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def load(self, runtime: str) -> None:
@@ -103,7 +98,7 @@ class _Launcher:
         with _exiting(temp_folder):
             self._leave()
             twin = _Launcher(Link(socket.socket(fileno=fd)), parent, temp_folder, self._inherited, self._tried)
-            twin._runtime, twin._modules_gathered = self._runtime, self._modules_gathered
+            twin._runtime = self._runtime
             twin.serve(os.getpid())
 
     def _written(self) -> dict[str, str]:
@@ -127,9 +122,6 @@ class _Launcher:
                     with contextlib.suppress(Exception):  # the cell's own import will report it
                         _resolve(entry)
             gc.freeze()
-            if len(sys.modules) > self._modules_gathered * _WORTH_GATHERING:
-                self._modules_gathered = len(sys.modules)
-                gather_heap_into_huge_pages()
 
     def _run(self, job: Job, temp_folder: str, channels: Channels) -> None:
         from tpu_magic.worker.job_process import run_job

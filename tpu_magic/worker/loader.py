@@ -91,6 +91,9 @@ class ShardedLoader:
         options["generator"] = self._generator = torch.Generator()
         dealing = Dealing(seat.rank, seat.world_size, batch_size, options.pop("drop_last", False), steps)
         sharding = options.pop("input_sharding", None)
+        # What a resume compares with the checkpoint's.
+        self.settings = {"dataset": dataset, "batch_size": dealing.round, "drop_last": dealing.drop_last}
+        self.settings |= {"shuffle": shuffle, "batches": steps, "collate": options.get("collate_fn")}
         self._share = share = _share(seat, dataset, dealing, shuffle, options)
         if share.samples == 0 or (is_indexed(dataset) and not len(dataset)):
             raise ValueError("tpu.loader was given no samples: the dataset or its sampler is empty.")

@@ -19,10 +19,10 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.protocol.snapshot import Outlook
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.stacks import local_variables
 
 _LOOK_EVERY = 0.25
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
-_HANDS_OUT_LOCALS = {"locals", "vars", "eval", "exec"}
 
 Loop = ast.For | ast.While
 
@@ -75,24 +75,10 @@ def _rounds_around(frame: FrameType | None, epochs: tuple[int, int, bool] | None
         frame = frame.f_back
     for frame in reversed(frames):
         if loops := _loops_at(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
-            scope = _scope_of(frame)
+            scope = ChainMap(local_variables(frame), frame.f_globals)
             for loop, has_break in loops:
                 found = _round_of(loop, scope, epochs)
                 yield found and found._replace(may_end_early=has_break or found.may_end_early)
-
-
-def _scope_of(frame: FrameType) -> Mapping[str, Any]:
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return frame.f_globals
-    if sys.version_info >= (3, 13):
-        return ChainMap(frame.f_locals, frame.f_globals)
-    if sys.gettrace() or _HANDS_OUT_LOCALS.intersection(frame.f_code.co_names):
-        return {}
-    # The frame would hold on to this copy, and the tensors in it would become outputs of the next graph.
-    copy = frame.f_locals
-    own = dict(copy)
-    copy.clear()
-    return ChainMap(own, frame.f_globals)
 
 
 @functools.lru_cache(maxsize=256)
@@ -126,21 +112,21 @@ def _round_of(loop: Loop, scope: Mapping[str, Any], epochs: tuple[int, int, bool
         if isinstance(loop, ast.While):
             match loop.test:
                 case ast.Compare(left=ast.Name(id=name), ops=[ast.Lt()], comparators=[end]):
-                    return Round(name, _integer(loop.test.left, scope), _integer(end, scope))
+                    return Round(name, integer_of(loop.test.left, scope), integer_of(end, scope))
             return None
         source, counter = _without_bar(loop.iter), loop.target
         if _called(source) == "epochs":
             return epochs and Round("epoch", *epochs)
         if _called(source) == "enumerate" and isinstance(counter, ast.Tuple):
             counter, starts = counter.elts[0], [*source.args[1:], *(keyword.value for keyword in source.keywords)]
-            first = _integer(starts[0], scope) if starts else 0
+            first = integer_of(starts[0], scope) if starts else 0
             counts = range(first, first + _length(_without_bar(source.args[0]), scope))
         elif _called(source) in ("range", "trange"):
-            counts = _from_its_beginning(source.args, range(*(_integer(part, scope) for part in source.args)))
+            counts = _from_its_beginning(source.args, range(*(integer_of(part, scope) for part in source.args)))
         else:
             return None
         name = ast.unparse(counter)
-        return Round(name if len(name) > 1 else "round", counts.index(_integer(counter, scope)), len(counts))
+        return Round(name if len(name) > 1 else "round", counts.index(integer_of(counter, scope)), len(counts))
     except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError):
         return None
 
@@ -152,7 +138,7 @@ def _from_its_beginning(arguments: list[ast.expr], counts: range) -> range:
     return range(min(counts.start, int(ast.unparse(arguments[1]).endswith("+ 1"))), counts.stop)
 
 
-def _integer(node: ast.expr, scope: Mapping[str, Any]) -> int:
+def integer_of(node: ast.expr, scope: Mapping[str, Any]) -> int:
     if not isinstance(value := _value(node, scope), Integral):
         raise TypeError
     return int(value)
@@ -178,9 +164,9 @@ def _value(node: ast.expr, scope: Mapping[str, Any]) -> Any:
         case ast.Subscript(slice=ast.Constant(value=key)):
             return dict.__getitem__(_value(node.value, scope), key)
         case ast.BinOp(op=ast.Pow()):
-            return _integer(node.left, scope) ** min(_integer(node.right, scope), 64)
+            return integer_of(node.left, scope) ** min(integer_of(node.right, scope), 64)
         case ast.BinOp():
-            return _ARITHMETIC[type(node.op)](_integer(node.left, scope), _integer(node.right, scope))
+            return _ARITHMETIC[type(node.op)](integer_of(node.left, scope), integer_of(node.right, scope))
         case ast.Call(func=ast.Name(id="len"), args=[sized]):
             return _length(sized, scope)
         case ast.Call(func=ast.Name(id="int"), args=[number]) if type(value := _value(number, scope)) in (int, float):

@@ -6,22 +6,30 @@ import functools
 import io
 import json
 import os
+import re
 import sys
 import threading
 from collections import deque
 from typing import Any
 
 from tpu_magic.ipc.channels import DUMP_SIGNAL, Streams
+from tpu_magic.masking import SHORTEST
 from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.secrets import KnownSecrets
 
 # A widget made on a core has no model in the notebook.
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PRINTED = "_tpu_magic_printed"
 # Distinct ones. `print` makes one for each of its arguments.
 _RECENT_WRITES = 32
+# In a line with one of these words, another number is no news, as in "Retrying (2)" after "Retrying (1)".
+_WAITING = re.compile(
+    rb"(?i)\b((re-?)?tr(y|ying|ies)|wait|attempt|(re)?connect|sleep|poll|time(d )?out|refused|unavailable|not yet)"
+)
+_NUMBERS = b"0123456789"
 
 
 def bytes_printed_by(thread: threading.Thread) -> int:
@@ -34,14 +42,19 @@ class _Chatter:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._recent: deque[int] = deque(maxlen=_RECENT_WRITES)
+        self._is_waiting = False
 
     def note(self, data: bytes) -> None:
-        if not self._seat.is_foreground():
-            self._seat.slot[b.BACKGROUND_BYTES] += len(data)
-        elif hash(data) in self._recent:
-            self._seat.slot[b.REPEATED_BYTES] += len(data)
-        else:
-            self._recent.append(hash(data))
+        seat, is_waiting = self._seat, self._is_waiting or bool(_WAITING.search(data, 0, 200))
+        self._is_waiting = is_waiting and not data.endswith(b"\n")  # `print` writes a line in pieces
+        form = hash(data.translate(None, _NUMBERS) if is_waiting else data)
+        is_foreground, is_repeated = seat.is_foreground(), form in self._recent
+        if not is_repeated and len(data) >= SHORTEST:
+            seat.fuses.call("looking for secrets", seat.state(KnownSecrets).before_printing)
+        if is_foreground and not is_repeated:
+            self._recent.append(form)
+        kind = b.BACKGROUND_BYTES if not is_foreground else b.REPEATED_BYTES if is_repeated else b.FRESH_BYTES
+        seat.slot[kind] += len(data)
 
 
 class _Router(io.RawIOBase):

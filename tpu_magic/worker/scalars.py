@@ -7,6 +7,7 @@ holds the loss at every step, since a graph with one output more or less would b
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import weakref
 from collections import deque
@@ -47,6 +48,8 @@ class Scalars:
         # A framework that accumulates gradients gives backward() so many parts of each step's loss.
         self.parts_of_a_loss, self._part = 1, 0
         self._sums: dict[tuple[str, int], float] = {}
+        # The backward passes on the device, and how many of the newest losses in a row were not finite.
+        self.backwards = self.non_finite_losses = 0
 
     @property
     def has_loss(self) -> bool:
@@ -54,7 +57,7 @@ class Scalars:
 
     def hold_loss(self, site: Hashable, loss: Any) -> None:
         """Each place that calls backward() gets a curve, as a GAN needs."""
-        name = self._loss_names.get(site)
+        name, self.backwards = self._loss_names.get(site), self.backwards + 1
         if name is None:
             count = len(self._loss_names)
             if count == _MOST_LOSSES:
@@ -125,6 +128,8 @@ class Scalars:
                     self._sources.pop(key)
             fetched = zip(points, numbers, strict=True)
             rows = [(name, step, n, logged) for (name, step, _, logged, _), n in fetched if n is not None]
+            for _, _, loss, _ in (row for row in rows if not row[3]):
+                self.non_finite_losses = 0 if math.isfinite(loss) else self.non_finite_losses + 1
             if self.parts_of_a_loss > 1:
                 rows = self._with_whole_losses(rows)
             if rows:

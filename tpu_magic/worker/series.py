@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
@@ -12,6 +13,7 @@ from tpu_magic.protocol import events as e
 from tpu_magic.transfer.models import unwrapped
 from tpu_magic.worker.positions import Positions
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.training import Training
 
 
 def _reference(value: Any) -> Callable[[], Any]:
@@ -32,6 +34,12 @@ class Series:
         self._steps_before = -seat.slot[b.STEPS] if key else 0
         # What the cell chose when the series began.
         self.settings: dict[str, str] | None = None
+        # By setting, the values that the training has given it since.
+        self.later_settings: dict[str, list[str]] = {}
+        self.training: Training | None = None
+        # Checkpoints of the same training from other runs, each with its steps. None until the first is written.
+        self.earlier: dict[Path, int] | None = None
+        self.resumed_from: Path | None = None
         self.has_written = False
         # The position of a resume that nothing has followed yet, in a list since it may be None.
         self._resumed_at: list[Any] = []
@@ -83,7 +91,8 @@ class Series:
         """For a loop that has a series to itself, whatever its objects."""
         if key is not None and not isinstance(key, Integral | str | float | tuple):
             raise TypeError(f"`key` names a series, such as a fold's number, and cannot be a {type(key).__name__}.")
-        if key is not None and str(key) in self._keys_used:
+        name = str(key).encode(errors="backslashreplace").decode()  # a file's name may hold any bytes
+        if key is not None and name in self._keys_used:
             raise ValueError(f"The key {key!r} has named a series of this run already. Give each fold its own.")
         self._start_next()
         slot = self._seat.slot
@@ -92,12 +101,13 @@ class Series:
         if key is None:
             slot[b.SERIES], slot[b.SERIES_SITE] = slot[b.SERIES] + 1, hash(self._seat.caller())
         else:
-            self._key = str(key)
+            self._key = name
             self._keys_used.add(self._key)
 
     def _start_next(self) -> None:
         self.close()
         self.settings, self.has_written, self._announced, self._key, self.frozen = None, False, None, None, None
+        self.later_settings, self.training, self.earlier, self.resumed_from = {}, None, None, None
         self._seat.state(Positions).start_anew()
 
     def enter(self, stateful: dict[str, Any]) -> None:
@@ -137,7 +147,7 @@ class Series:
         if words and not seat.slot[b.OUT_OF_TIME]:
             seat.notify(words)
         if self._resumed_at and seat.slot[b.STEPS] == self._steps_then and seat.rank == 0:
-            message = f"The resume returned position {self._resumed_at[0]!r}, and no step followed: 0 were trained."
+            message = f"The checkpoint was at position {self._resumed_at[0]!r} already, so nothing was trained."
             if self.has_written:
                 fix = "give each fold a new model and optimizer; with the same ones, it resumes the fold before it."
                 seat.warn(finding("resume-overrides", message, fix=fix))

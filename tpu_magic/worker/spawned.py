@@ -1,20 +1,22 @@
 """A function that the cell spawns, and the way in which what core 0 did finds back to the cell."""
 
+import contextlib
 import copy
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tpu_magic.ipc.channels import Tail, memory_file
 from tpu_magic.protocol import board as b
 from tpu_magic.transfer.changes import Baseline, Root, living_nodes
-from tpu_magic.transfer.models import is_model, reachable, trained_kinds
+from tpu_magic.transfer.models import ATOMS, is_model, reachable, trained_kinds
+from tpu_magic.transfer.places import Place, item, places_in
 from tpu_magic.transfer.result_loader import Loader, Policy
 from tpu_magic.transfer.result_writer import ResultWriter
 from tpu_magic.transfer.results import is_data
-from tpu_magic.transfer.store import Entry, Manifest, Sink, Source
+from tpu_magic.transfer.store import Entry, Manifest, Sink, Source, is_users
 from tpu_magic.transfer.thread_copy import copy_for_thread
 from tpu_magic.worker.checksums import send_checksums
 from tpu_magic.worker.core import run_user_code
@@ -44,6 +46,17 @@ class Untrained:
         # By the id of a model and a tensor's name: the model, the first values, and the revision that a spawn left.
         self._tensors: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
         self._states: dict[int, tuple[Any, Any]] = {}
+        # The single values that spawns have overwritten: each place, what it had, and what it got.
+        self._settings: list[tuple[Place, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def noting_settings(self, namespace: dict[str, Any], names: Iterable[str], holders: list[Any]) -> Iterator[None]:
+        """`FLAGS["lr"] *= world_size` must not add up from fold to fold. A list of scores must."""
+        inside = (place for place, _ in places_in(holders, lambda _: True, _SEARCHED))
+        places = [*(item(namespace, name) for name in names), *inside]
+        before = [(place, place.get()) for place in places if type(place.get()) in ATOMS]
+        yield
+        self._settings += [(place, old, place.get()) for place, old in before if place.get() is not old]
 
     def has(self, value: Any) -> bool:
         return any(model is value for model, _, _ in self._tensors.values())
@@ -72,6 +85,9 @@ class Untrained:
 
     def bring_back(self) -> None:
         """In a fork. What the cell has loaded or changed since, it knows better."""
+        for place, old, new in reversed(self._settings):
+            if place.get() is new:
+                place.set(old)
         untouched = self._untouched()
         for _, tensor, first in untouched:
             if not first.is_meta:
@@ -106,8 +122,10 @@ class SpawnedFunction:
         everything = {**self._before, **{f"argument {index}": arg for index, arg in enumerate(args)}}
         kinds = trained_kinds()
         trained = {path: value for path, value in reachable(everything, _SEARCHED) if issubclass(type(value), kinds)}
-        data = {name: value for name, value in self._before.items() if self._selection and is_data(value)}
-        table = living_nodes(list(trained.values()), namespace)
+        data = {
+            name: value for name, value in self._before.items() if self._selection and is_users(name) and is_data(value)
+        }
+        table = living_nodes([*trained.values(), *data.values()], namespace)
         is_written = self._selection.baseline.is_written if self._selection else lambda _: None
         return _Watched(namespace, Baseline({**data, **trained}, table, namespace, is_written))
 
@@ -164,10 +182,10 @@ class SpawnedFunction:
                     entry = Entry(root.names, "trained", is_wanted=True, group=group)
                     items.append((entry, root.value, writer.changed_parts(root)))
                 elif not root.is_trained and root.names[0] in namespace:
-                    items.append((Entry(root.names, "changed"), root.value, []))
+                    items.append((Entry(root.names, "changed", group=group), root.value, writer.changed_parts(root)))
         for name, value in list(namespace.items()) if self._selection else ():
-            if self._before.get(name, self) is not value and not name.startswith("__") and is_data(value):
-                items.append((Entry([name], "changed"), value, []))  # through `global`
+            if self._before.get(name, self) is not value and is_users(name) and is_data(value):
+                items.append((Entry([name], "data"), value, []))  # through `global`
         for entry, value, parts in sorted(items, key=lambda item: not is_model(item[1])):
             if trouble := writer.add(entry, value, parts):
                 writer.lose(f"what the spawned function made of {entry.names[0]}", trouble, matters=True)
@@ -188,8 +206,11 @@ class SpawnedFunction:
         with Loader(manifest, sources, watched.baseline.table, watched.namespace, Policy(groups)) as loader:
             loaded = [(entry, loader.load(at).value) for at, entry in enumerate(manifest.entries)]
             trained = [value for entry, value in loaded if entry.role == "trained"]
-            self._body.state(Untrained).apply(trained, loader.apply)
+            assigned = {entry.names[0]: value for entry, value in loaded if entry.role == "data"}
+            changed = [value for entry, value in loaded if entry.role == "changed"]
+            untrained = self._body.state(Untrained)
+            with untrained.noting_settings(watched.namespace, assigned, changed):
+                untrained.apply(trained, loader.apply)
+                watched.namespace.update(assigned)
         if self._selection:
             self._selection.lost_on_cores.update(manifest.lost)
-            changed = ((entry, value) for entry, value in loaded if entry.role == "changed")
-            self._selection.from_cores.update({name: value for entry, value in changed for name in entry.names})

@@ -1,15 +1,19 @@
 """Reads where a process's threads are. Not by signal: such a dump can crash a process that is running Python."""
 
+import inspect
 import itertools
 import os
 import sys
 import threading
 import traceback
+from types import FrameType
+from typing import Any
 
 # A frame that we hold keeps its tensors alive after its function has returned. A pending one would become an
 # output of the step's graph, which would be compiled anew.
 _holding_frames = threading.RLock()
 os.register_at_fork(after_in_child=_holding_frames._at_fork_reinit)  # type: ignore[attr-defined]
+_HANDS_OUT_LOCALS = {"locals", "vars", "eval", "exec"}
 # By module, the functions in which a thread waits for others to do its work.
 _JOINS = {
     "threading": ("join",),
@@ -51,3 +55,15 @@ def wait_for_sampler() -> None:
     """Call it before a graph is cut."""
     with _holding_frames:
         pass
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy, for a frame of the calling thread. Empty for a cell's own frame, which has only globals."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    own = dict(snapshot)
+    # Before Python 3.13 the frame holds on to that, and the tensors in it would become outputs of the next graph.
+    if type(snapshot) is dict and not (sys.gettrace() or _HANDS_OUT_LOCALS.intersection(frame.f_code.co_names)):
+        snapshot.clear()
+    return own

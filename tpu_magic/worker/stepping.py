@@ -9,6 +9,7 @@ import torch
 
 from tpu_magic.transfer.models import parameters_of
 from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.spoiled import detached
 
 
 class Stepper:
@@ -44,7 +45,10 @@ class Stepper:
 
     def _check(self, optimizer: torch.optim.Optimizer, with_gradients: list[Any]) -> None:
         """Only at the first step: later ones may well skip the backward pass."""
-        if not all(map(self._seat.runtime.is_on_device, with_gradients or parameters_of(optimizer))):
+        is_on_device = all(map(self._seat.runtime.is_on_device, with_gradients or parameters_of(optimizer)))
+        if self._seat.scalars.backwards and not with_gradients:
+            raise detached(is_on_the_host=not is_on_device)
+        if not is_on_device:
             raise ValueError(
                 "The optimizer's parameters are on the CPU. Call tpu.replicate(model), and then build the optimizer."
             )

@@ -12,8 +12,8 @@ from tpu_magic.protocol import events as e
 from tpu_magic.worker.seat import Seat, current, seats
 
 _GLANCE = 0.01
-# By this process, in any cell.
-fetched: set[str] = set()
+# By this process, in any cell: each with where it is from.
+fetched: dict[str, str] = {}
 
 
 class _Answers:
@@ -31,7 +31,7 @@ class _Answers:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The notebook did not pass on the secret {name!r}. Ask for it while a cell runs.")
             time.sleep(_GLANCE)
-        fetched.update(filter(None, [answer.get("value")]))
+        fetched.update(dict.fromkeys(filter(None, [answer.get("value")]), f"the secret {name}"))
         return answer
 
 

@@ -151,3 +151,47 @@ def test_at_the_time_limit_lightning_saves_and_ends_with_its_model(kernel):
     for flags, ending in [("--name t --time-limit 450", ("stopped", 3)), ("--name t", ("succeeded", 6))]:
         kernel.run(FIT.format(flags=flags))
         assert (kernel.last("run.status"), kernel.value("model.count.item()")) == ending and steps(kernel) == 3
+
+
+def test_a_trainer_with_other_settings_or_data_is_refused_and_more_steps_resume(kernel):
+    kernel.run(LLAMA)
+    cell = TRAIN.format(flags="--name a", arguments="save_steps=2, logging_steps=1, lr_scheduler_type='constant'")
+    kernel.run(cell)
+    for old, new, said in [("0.01", "0.02", "`learning_rate` was 0.01"), ("=rows,", "=rows[1:],", "`train_dataset`")]:
+        _, found = kernel.fail(cell.replace(old, new))
+        assert found.code == "resume-changed" and said in found.message and steps(kernel) == 0
+    kernel.run(cell.replace("max_steps=6", "max_steps=8"))
+    assert steps(kernel) == 2
+    kernel.run(
+        cell.replace("max_steps=6", "max_steps=10").replace("0.01", "0.02").replace("a\n", "a --resume-anyway\n")
+    )
+    assert steps(kernel) == 2 and kernel.last("run.metrics['learning_rate']") == [(1, 0.02), (2, 0.02)]
+
+
+def test_lightning_with_other_settings_is_refused_and_more_epochs_resume(kernel):
+    kernel.run(LIGHTNING + "FAULT = bool")
+    cell = FIT.format(flags="--name a")
+    kernel.run(cell)
+    kernel.run(cell.replace("max_epochs=3", "max_epochs=4"))
+    assert (kernel.value("model.count.item()"), steps(kernel)) == (8, 2)
+    kernel.run(LIGHTNING.replace("1.0", "3.0"))
+    _, found = kernel.fail(longer := cell.replace("max_epochs=3", "max_epochs=5"))
+    assert found.code == "resume-changed" and "Counter.configure_optimizers" in found.message
+    kernel.run(longer.replace("--name a", "--name a --resume-anyway"))
+    assert kernel.value("model.count.item()") == 14
+
+
+def test_lightnings_checkpoint_runs_no_code_and_its_hyperparameters_may_be_anything(kernel):
+    kernel.run(f"""{LIGHTNING}
+FAULT = bool
+class Evil:
+    def __reduce__(self): return __import__("shutil").copy, (sys.executable, "ran")
+    def __copy__(self): return self
+class Counter(Counter):
+    def on_save_checkpoint(self, saved): saved[os.environ["KEY"]] = {{"a": Evil()}}
+""")
+    for key, ending in [("hyper_parameters", "succeeded"), ("extra", "failed")]:
+        kernel.run(f"os.environ['KEY'] = {key!r}")
+        kernel.run(cell := FIT.format(flags=f"--name {key}"))
+        kernel.attempt(cell.replace("max_epochs=3", "max_epochs=4"))
+        assert kernel.last("run.status") == ending and not (kernel.directory / "ran").exists()

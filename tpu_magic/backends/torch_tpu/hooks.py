@@ -12,9 +12,8 @@ from tpu_magic.patching import OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.worker.advice import StepAdvisor
 from tpu_magic.worker.debugger import Debugger
-from tpu_magic.worker.hooks import install_step_hooks
+from tpu_magic.worker.hooks import after_sync, install_step_hooks
 from tpu_magic.worker.placing import swap_parameters
-from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
 
 
@@ -34,7 +33,7 @@ def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) ->
             # On every core, so that all end their programs here, though only core 0 reads the loss.
             torch.accelerator.synchronize()
             seat.fuses.call("fetching values to plot", seat.scalars.publish)
-        seat.state(Replicas).after_sync()
+        after_sync(seat)
         before, programs.met = programs.met, programs_met()
         # A host that is far ahead sees the first step's programs arrive during many steps, few of them twice.
         if before < programs.met < programs_run() / 2:

@@ -20,8 +20,8 @@ from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.hooks import after_sync
 from tpu_magic.worker.orders import Orders
-from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current, seats
 from tpu_magic.worker.stacks import wait_for_sampler
 
@@ -75,7 +75,7 @@ def _step_marker(marker: Callable[..., None], *args: Any, **kwargs: Any) -> None
     seat.state(Advisor).after_sync(is_foreground)
     if seat.is_own_thread():
         seat.state(Graphs).after_sync()
-        seat.state(Replicas).after_sync()
+        after_sync(seat)
     if slot[b.GIVE] and seat.is_own_thread() and slot[b.STAGE] == b.Stage.RUNNING:
         seat.state(Orders).at_safe_point()
 

@@ -14,7 +14,7 @@ from tpu_magic.backends.xla.single.graphs import Graphs
 from tpu_magic.backends.xla.single.splitting import Splitter
 from tpu_magic.patching import Feature, wrap
 from tpu_magic.worker.adaptations import is_for_gpus
-from tpu_magic.worker.hooks import begin_pass, count_batch, fetch_batch, install_step_hooks
+from tpu_magic.worker.hooks import after_sync, begin_pass, count_batch, fetch_batch, install_step_hooks
 from tpu_magic.worker.placing import map_batch
 from tpu_magic.worker.replicas import Replicas
 from tpu_magic.worker.seat import Seat, current
@@ -39,7 +39,7 @@ def _after_step(seat: Seat, optimizer: Any) -> None:
         seat.runtime.sync()
     if native._get_use_eager_mode():
         seat.scalars.release()
-        seat.state(Replicas).after_sync()
+        after_sync(seat)
 
 
 class _Pass:

@@ -1,14 +1,19 @@
 """Makes transformers' Trainer resume, end in time, report its metrics and shard. It is not imported here."""
 
+import contextlib
 import inspect
 import os
+import re
 from collections.abc import Callable
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tpu_magic.backends.xla.sharding import mend_trainers_wrappers
+from tpu_magic.checkpoints.settings import settings_of
+from tpu_magic.checkpoints.without_code import load_weights_only
 from tpu_magic.patching import OPTIONAL, Adapters, Feature
 from tpu_magic.protocol import board as b
 from tpu_magic.transfer.models import is_wrapper, unwrapped
@@ -17,6 +22,11 @@ from tpu_magic.worker.missing_patches import check_patches
 from tpu_magic.worker.seat import Seat, current
 
 _NOT_PLOTTED = ("epoch", "_runtime", "_per_second", "total_flos", "num_tokens", "_tokens_seen", "_preparation_time")
+_SETTINGS = re.compile(
+    r"learning_rate|per_device_train_batch_size|gradient_accumulation_steps|weight_decay|adam_\w+|max_grad_norm|optim"
+    r"|optim_args|lr_scheduler_\w+|warmup_\w+|(data_)?seed|label_smoothing_factor|bf16|dataloader_drop_last"
+    r"|group_by_length|neftune_noise_alpha|max_(seq_)?length|packing|beta"
+)
 
 
 class _Training:
@@ -30,14 +40,35 @@ def _bookmarks() -> Bookmarks | None:
     return current().state(_Training).bookmarks
 
 
+def _described(trainer: Any) -> tuple[dict[str, Any], Any]:
+    """What it trains with, and for how long."""
+    arguments = trainer.args
+    settings = {name: value for name, value in vars(arguments).items() if _SETTINGS.fullmatch(name)}
+    described = {name: getattr(trainer, name, None) for name in ("train_dataset", "data_collator", "compute_loss_func")}
+    # The Trainer makes its own only later, and has them still if it trains again.
+    if not trainer.state.global_step:
+        described |= settings_of({"optimizer": trainer.optimizer})
+    return {**settings, **described, "Trainer": type(trainer)}, (arguments.num_train_epochs, arguments.max_steps)
+
+
+def _load_state(load: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    bookmarks = _bookmarks()
+    with bookmarks.loading([trainer.optimizer], [trainer.lr_scheduler]) if bookmarks else contextlib.nullcontext():
+        load(trainer, *args, **kwargs)
+
+
 def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     seat, call = current(), inspect.signature(train).bind(trainer, *args, **kwargs)
     check_patches(seat, ["transformers"])
     training = seat.state(_Training)
-    training.bookmarks = bookmarks = Bookmarks(seat)
+    training.bookmarks = bookmarks = Bookmarks(seat, trainer.model, *_described(trainer))
     try:
         if call.arguments.get("resume_from_checkpoint") is not False and (newest := bookmarks.newest()):
             call.arguments["resume_from_checkpoint"] = newest
+            with bookmarks.refusing_code():  # older releases unpickle these freely
+                for file in Path(newest).rglob("*"):
+                    if file.suffix in (".pt", ".pth", ".bin") and file.name != "training_args.bin":
+                        load_weights_only(file)
         with seat.scalars.accumulating(trainer.args.gradient_accumulation_steps):
             output = train(*call.args, **call.kwargs)
     finally:
@@ -136,6 +167,7 @@ ADAPTERS: Adapters = {
     "transformers.trainer:Trainer.train": (_train, Feature.RESUMING),
     "transformers.trainer:Trainer.set_initial_training_values": (_plan, Feature.RESUMING),
     "transformers.trainer:Trainer._save_checkpoint": (_save, Feature.RESUMING),
+    "transformers.trainer:Trainer._load_optimizer_and_scheduler": (_load_state, Feature.RESUMING),
     "transformers.trainer:Trainer._wrap_model": (_shard, Feature.SHARDING),
     "transformers.trainer:Trainer.autocast_smart_context_manager": (_autocast_if_sharded, Feature.SHARDING),
     "transformers.trainer:Trainer.save_model": (_without_wrappers, Feature.SHARDING),

@@ -1,15 +1,22 @@
 """Makes Lightning take our cores, resume, end in time and report its metrics. It is not imported here."""
 
+import contextlib
+import copy
 import inspect
 import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from tpu_magic.checkpoints.without_code import load_weights_only
 from tpu_magic.patching import OPTIONAL, Adapters, Feature
 from tpu_magic.worker.bookmarks import Bookmarks
 from tpu_magic.worker.missing_patches import check_patches
 from tpu_magic.worker.seat import current
+
+_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "limit_train_batches")
+# A resume does not read these, which may hold any object.
+_UNREAD = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type")
 
 
 class _Follower:
@@ -58,7 +65,9 @@ class _Follower:
 def _fit(fit: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     seat, call = current(), inspect.signature(fit).bind(trainer, *args, **kwargs)
     check_patches(seat, [fit.__module__.partition(".")[0]])
-    bookmarks = Bookmarks(seat)
+    data = {name: call.arguments.get(name) for name in ("train_dataloaders", "datamodule")}
+    settings = {name: getattr(trainer, name, None) for name in _SETTINGS}
+    bookmarks = Bookmarks(seat, call.arguments["model"], data | settings, (trainer.max_epochs, trainer.max_steps))
     call.arguments["ckpt_path"] = bookmarks.newest() or call.arguments.get("ckpt_path")
     callback = sys.modules[fit.__module__.removesuffix(".trainer.trainer")].Callback
     trainer.callbacks.insert(0, follower := type("tpu_magic", (_Follower, callback), {})(bookmarks))
@@ -78,6 +87,25 @@ def _save(
     for callback in trainer.callbacks:
         if isinstance(callback, _Follower) and not (weights_only or callback.has_stopped):
             callback.bookmarks.mark(filepath, trainer.global_step)
+
+
+def _bookmarks_of(trainer: Any) -> Bookmarks | None:
+    return next((callback.bookmarks for callback in trainer.callbacks if isinstance(callback, _Follower)), None)
+
+
+def _load(load: Callable[..., Any], strategy: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    bookmarks = _bookmarks_of(strategy.lightning_module.trainer)
+    if not bookmarks or str(checkpoint_path) != bookmarks.path:
+        return load(strategy, checkpoint_path, *args, **kwargs)
+    with bookmarks.refusing_code():
+        return copy.deepcopy(load_weights_only(checkpoint_path, unread=_UNREAD))  # its file may be written over
+
+
+def _load_state(load: Callable[[Any], None], connector: Any) -> None:
+    trainer, bookmarks = connector.trainer, _bookmarks_of(connector.trainer)
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    with bookmarks.loading(trainer.optimizers, schedulers) if bookmarks else contextlib.nullcontext():
+        load(connector)
 
 
 def _in_the_epochs_order(process: Callable[..., Any], trainer: Any, *args: Any) -> Any:
@@ -107,6 +135,11 @@ for _trainer, _fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_l
         f"{_fabric}.accelerators.xla:_parse_tpu_devices": (_with_the_cores_there_are, OPTIONAL),
         f"{_trainer}.trainer.trainer:Trainer._fit_impl": (_fit, Feature.RESUMING),
         f"{_trainer}.trainer.trainer:Trainer.save_checkpoint": (_save, Feature.RESUMING),
+        f"{_trainer}.strategies.strategy:Strategy.load_checkpoint": (_load, Feature.RESUMING),
+        f"{_trainer}.trainer.connectors.checkpoint_connector:_CheckpointConnector.restore_optimizers_and_schedulers": (
+            _load_state,
+            Feature.RESUMING,
+        ),
         f"{_trainer}.loops.fit_loop:_process_dataloader": (_in_the_epochs_order, Feature.RESUMING),
         f"{_trainer}.strategies.launchers.xla:_XLALauncher._collect_rank_zero_results": (
             _from_trained_copy,

@@ -34,8 +34,6 @@ from tpu_magic.machine.temp_folders import make_temp_folder, remove_temp_folder
 from tpu_magic.protocol.job import Job
 
 _PACKAGE_PARENT = str(Path(__file__).absolute().parents[3])
-# A copy from the device spends most of its time on new pages. This is as on a TPU VM, which has huge ones anyway.
-_HUGE_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _BOOT = (
     "import sys; fd, kernel, runtime, temp, *sys.path[:] = sys.argv[1:]; "
     "from tpu_magic.worker.launcher import main; main(int(fd), int(kernel), runtime, temp)"
@@ -89,7 +87,7 @@ class LauncherHandle:
             arguments = (str(theirs.fileno()), str(os.getpid()), profile.runtime, self._temp_folder)
             self._process: subprocess.Popen[bytes] | _Forked = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *arguments, *import_path()],
-                env={**_HUGE_MALLOC, **environment, MARKER: self.marker},
+                env={**environment, MARKER: self.marker},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

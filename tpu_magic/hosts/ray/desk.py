@@ -15,7 +15,7 @@ from tpu_magic.hosts.ray.post_office import Letters, PostOffice
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import is_library
-from tpu_magic.protocol.job import Cell, CheckpointRules, Job
+from tpu_magic.protocol.job import Cell, Job
 from tpu_magic.protocol.report import Report
 
 # These never name a file of the mirror's, and some are many.
@@ -81,8 +81,11 @@ class Desk:
         cell = replace(
             cell,
             results=replace(cell.results, folder=results),
-            checkpoints=CheckpointRules(
-                self._here(rules.folder), self._here(rules.resume_from), frozenset(map(self._here, rules.of_others))
+            checkpoints=replace(
+                rules,
+                folder=self._here(rules.folder),
+                resume_from=self._here(rules.resume_from),
+                of_others=frozenset(map(self._here, rules.of_others)),
             ),
             deadline=None if time_left is None else self._job.clock() + time_left,
             sequel=sequel,

@@ -52,7 +52,7 @@ class DeviceVariables:
 
     def _places(self) -> Iterator[tuple[Place, Any, bool]]:
         """Each with its value, and whether it is a variable."""
-        variables = {name: value for name, value in list(self._namespace.items()) if not name.startswith("__")}
+        variables = {n: value for n, value in list(self._namespace.items()) if type(n) is str and n[:2] != "__"}
         yield from ((item(self._namespace, name), value, True) for name, value in variables.items())
         yield from ((*found, False) for found in places_in(list(variables.values()), _is_a_holder, _SEARCHED))
 
