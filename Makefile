@@ -12,6 +12,7 @@ OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"'
 TESTS ?=
 CYCLES ?= 200
 CELLS ?= 1000
+SEQUENCES ?= 1000
 RUNS ?= 10000
 LOOPS ?= 300
 
@@ -109,7 +110,8 @@ bench-pod: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py --cycles $(CYCLES)
-	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) $(VENV)/bin/python -m pytest tests/transfer/test_differential.py
+	test $(CELLS) = 0 || DIFFERENTIAL_CELLS=$(CELLS) DIFFERENTIAL_SEQUENCES=$(SEQUENCES) \
+		$(VENV)/bin/python $(PYTEST) --timeout 0 tests/transfer/test_differential.py
 	test $(RUNS) = 0 || SIMULATED_RUNS=$(RUNS) $(VENV)/bin/python $(PYTEST) tests/watch/test_simulation.py
 	test $(LOOPS) = 0 || GPU_LOOPS=$(LOOPS) XLA_FLAGS=--xla_backend_optimization_level=0 \
 		$(VENV)/bin/python $(PYTEST) tests/single/test_differential.py

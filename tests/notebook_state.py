@@ -17,7 +17,7 @@ def parts_of(value):
     return {}
 
 
-def describe(value, seen):
+def describe(value, seen, with_devices=True):
     """An object that is met again is only its number, so two descriptions agree on aliases too."""
     if isinstance(value, int | str):
         return value
@@ -26,13 +26,11 @@ def describe(value, seen):
             return [seen[id(value)]]
         seen[id(value)] = len(seen)
     if isinstance(value, np.ndarray | torch.Tensor):
-        return [type(value).__name__, str(getattr(value, "device", "cpu")), value.tolist()]
+        return [type(value).__name__, with_devices and str(getattr(value, "device", "cpu")), value.tolist()]
     if isinstance(value, set):
         return ["set", sorted(value)]
-    return [type(value).__name__, [(way, describe(part, seen)) for way, part in parts_of(value).items()]]
+    return [type(value).__name__, [(way, describe(part, seen, with_devices)) for way, part in parts_of(value).items()]]
 
 
-def state_of(namespace, names):
-    """Each variable by itself, and all together."""
-    present = {name: namespace[name] for name in names if name in namespace}
-    return {name: describe(value, {}) for name, value in present.items()}, describe(present, {})
+def state_of(namespace, names, with_devices=True):
+    return describe({name: namespace[name] for name in names if name in namespace}, {}, with_devices)

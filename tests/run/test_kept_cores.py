@@ -166,6 +166,19 @@ def test_cores_that_are_out_of_step_end_and_the_next_cell_says_so(keeper, code, 
     assert "runs on new cores" in keeper.run("%%tpu_train\npass").text
 
 
+def test_a_corrected_cell_that_needs_nothing_of_the_lost_cores_runs(keeper):
+    keeper.run(DATA)
+    cell = f"%%tpu_train --keep\n{START}\nassert tpu.rank < LIMIT\ntrain()"
+    assert "could not be kept" in keeper.fail(cell.replace("LIMIT", "1"))[0].summary
+    assert "The cores are kept" in keeper.run(cell.replace("LIMIT", "2")).summary
+
+
+def test_a_variable_that_a_cell_assigns_anew_is_freed_at_once(keeper):
+    keep(keeper, "models = [tpu.replicate(nn.Linear(1, 1))]\nos.watched = __import__('weakref').ref(models[0].weight)")
+    keeper.run("%%tpu_train\nmodels = None\nis_free = os.watched() is None")
+    assert keeper.value("is_free")
+
+
 def test_a_core_that_dies_while_idle_is_named(keeper):
     pids = keep(keeper, "table = iter([1])")
     os.kill(pids[1], signal.SIGKILL)
@@ -185,14 +198,15 @@ def test_idle_cores_are_no_hang_however_long_they_wait(keeper):
 
 
 def test_new_cores_ends_the_kept_ones_and_their_variables(keeper):
-    pids = keep(keeper, "only_there = iter([1])")
+    pids = keep(keeper, "only_there = threading.Lock()")
     cell, _ = keeper.fail("%%tpu_train --new-cores\nonly_there")
     assert "NameError" in cell.traceback and not any(map(is_alive, pids)) and keeper.workers() == []
 
 
 def test_a_reset_ends_them_and_no_later_cell_complains(keeper):
-    keep(keeper)
-    keeper.run("%tpu_reset")
+    keep(keeper, "lock, count = threading.Lock(), 1")
+    said = keeper.run("%tpu_reset").text
+    assert "gone with them: lock." in said
     assert keeper.workers() == []
     assert "kept" not in keeper.run("%%tpu_train\npass").text
 

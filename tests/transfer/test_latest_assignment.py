@@ -158,3 +158,98 @@ def test_an_edited_module_is_pointed_out(keeper):
     assert "importlib.reload(kept_helper)" in keeper.run("%%tpu_train\nkept_helper.VALUE").text
     assert on_cores(keeper, "__import__('importlib').reload(kept_helper).VALUE") == 22
     assert "reload" not in keeper.run("%%tpu_train\npass").text
+
+
+@pytest.mark.parametrize(
+    ("change", "expression", "expected"),
+    [
+        ("df.loc[0, 'a'] = 9", "int(held.df.a[0])", 9),
+        ("table[0] = 9", "float(held.rows[0])", 9),
+        ("tensor[0] = 9", "float(held.part[0])", 9),
+        ("nested['inner'].append(9)", "held.inner", [9]),
+    ],
+)
+def test_a_change_reaches_what_only_the_cores_have_built_from_it(keeper, change, expression, expected):
+    keeper.run("df, nested = __import__('pandas').DataFrame({'a': [1]}), {'inner': []}")
+    keeper.run("table, tensor = np.zeros(2**22), torch.zeros(2**23)")
+    keeper.run("""%%tpu_train --keep
+held = __import__("types").SimpleNamespace(df=df, rows=table[:2], part=tensor[:2], inner=nested["inner"])
+held.lock = threading.Lock()""")
+    keeper.run(change)
+    assert on_cores(keeper, expression) == expected
+
+
+def test_what_the_notebook_sets_in_its_own_module_arrives(keeper):
+    (keeper.directory / "own_settings.py").write_text(
+        "LR = 1\nclass CFG: sizes = [1]\ndef both(): return LR, CFG.sizes"
+    )
+    keeper.run("import own_settings\nfrom own_settings import CFG\nCFG.sizes.append(2)")
+    keeper.run("%%tpu_train --keep\nfirst = own_settings.both()")
+    keeper.run("own_settings.LR = 2")
+    assert (keeper.value("first"), on_cores(keeper, "own_settings.both()")) == ((1, [1, 2]), (2, [1, 2]))
+    keeper.run("del sys.modules['own_settings']")
+
+
+def test_each_core_keeps_its_own_entries_of_a_dict_that_the_notebook_changes(keeper):
+    keeper.run("state = {'lr': 1}")
+    keeper.run("%%tpu_train --keep\nstate['rank'] = tpu.rank")
+    keeper.run("state['lr'] = 2")
+    assert on_cores(keeper, "tpu.gather(state)") == [{"lr": 2, "rank": 0}, {"lr": 2, "rank": 1}]
+
+
+DIVERGED = """%%tpu_train --keep
+tpu.replicate(model).train()(torch.randn(4, 2).to(tpu.device))
+nn.init.constant_(model[0].weight, 1e9)
+history.append(1), state.update(step=100)
+1 / 0"""
+READ = "(model[0].weight.sum().item(), model[1].running_var.item(), model.training, history, state)"
+
+
+@pytest.fixture
+def diverged(keeper):
+    keeper.run("""model, history, state = nn.Sequential(nn.Linear(2, 1), nn.BatchNorm1d(1)).eval(), [], {"step": 0}
+nn.init.ones_(model[0].weight)
+good = {key: value.clone() for key, value in model.state_dict().items()}
+def forget(items): items.clear()
+def show(items): print([item for item in items])""")
+    keeper.fail(DIVERGED)
+    return keeper
+
+
+def test_going_back_to_what_the_notebook_has_undoes_a_failed_cell(diverged):
+    diverged.run("model.load_state_dict(good); model.eval(); history.clear(); state['step'] = 0")
+    assert on_cores(diverged, READ) == (2, 1, False, [], {"step": 0}) == diverged.value(READ)
+
+
+def test_looking_at_the_notebooks_values_undoes_nothing(diverged):
+    diverged.run("show(history); print(model, len(state)); state['lr'] = 2")
+    seen = on_cores(diverged, READ)
+    assert (seen[0], *seen[2:]) == (2e9, True, [1], {"step": 100, "lr": 2}) and diverged.value(READ) == seen
+
+
+@pytest.mark.parametrize(
+    ("code", "name"), [("forget(history)", "history"), ("for p in model.parameters(): p.data.mul_(1)", "model")]
+)
+def test_a_write_that_cannot_be_followed_is_refused_until_the_user_chooses(diverged, code, name):
+    diverged.run(code)
+    _, found = diverged.fail(f"%%tpu_train\nanswer = {READ}")
+    assert found.code == "cannot-send" and f"--send {name}`" in found.fix and "--restore" in found.fix
+    diverged.run(f"%%tpu_train --send {name}\nanswer = {READ}")
+    assert diverged.value("answer[0], answer[3]") == ((2, [1]) if name == "model" else (2e9, []))
+
+
+def test_a_new_model_that_the_kept_optimizer_lacks_is_an_error(keeper):
+    keeper.run("model = nn.Linear(2, 1)")
+    keeper.run(f"%%tpu_train --keep --mode cores\n{TRAIN}\ntrain()")
+    keeper.run("model = nn.Linear(2, 1)")
+    assert keeper.fail("%%tpu_train\ntpu.replicate(model)\nfor _ in range(9): train()")[1].code == "optimizer-detached"
+
+
+def test_a_tracker_of_the_notebook_gets_the_values_of_a_later_cell(keeper):
+    keeper.run("""from torch.utils.tensorboard import SummaryWriter
+class Noting(SummaryWriter):
+    def add_scalar(self, *values): noted.append(values)
+noted, writer = [], Noting("logs")""")
+    for flags in ("--keep", ""):
+        keeper.run(f"%%tpu_train {flags}\nwriter.add_scalar('a', 1)")
+    assert keeper.value("noted, writer.close()") == ([("a", 1)] * 2, None)

@@ -1,6 +1,4 @@
-"""Whatever a cell made or changed is in the notebook, or is named with the line that gets it."""
-
-import re
+"""Whatever a cell made or changed is in the notebook, as after any cell."""
 
 import pytest
 
@@ -21,15 +19,11 @@ def kernel(kernel):
     return kernel
 
 
-def run_advised_line(kernel, cell):
-    return kernel.run(re.search(r"`(%tpu_runs \S+ --restore[^`]*)`", cell.summary)[1])
-
-
-def test_inputs_changed_in_place_are_named_and_applied_on_request(kernel):
+def test_inputs_that_were_changed_or_assigned_come_back(kernel):
     kernel.run("""import pandas
 oof, scores, models, table, frame = np.zeros(3), [], [], {"a": {}}, pandas.DataFrame({"x": [1, 2]})
 class CFG: lr = 1
-untouched, same_scores, holder = np.ones(3), scores, {"scores": scores}""")
+best, gone, untouched, same_scores, holder = 0, 0, np.ones(3), scores, {"scores": scores}""")
     cell = kernel.run("""%%tpu_train
 oof[1] = untouched[0]
 scores.append(.9)
@@ -37,42 +31,109 @@ model = tpu.replicate(nn.Linear(4, 1))
 models.append(model)
 table["a"]["b"] = 2
 frame["y"] = frame.x * 2
-CFG.lr = 5
+CFG.lr, best = 5, max(best, 0.9)
+del gone
 """)
     state = "oof.tolist(), scores, len(models), table, list(frame), CFG.lr"
-    assert kernel.value(state) == ([0, 0, 0], [], 0, {"a": {}}, ["x"], 1)
-    for name in ("oof", "scores", "models", "table", "frame", "CFG"):
-        assert f"{name} (an input, changed in place)" in cell.summary
-        assert name in kernel.warnings()["results-left"].message
-    assert "untouched" not in cell.summary and "holder (holds something" in cell.summary
-    assert kernel.last("run.results['oof'].tolist()") == [0, 1, 0] and kernel.value("oof.tolist()") == [0, 0, 0]
-    run_advised_line(kernel, cell)
+    assert kernel.value("best, 'gone' in globals()") == (0.9, False)
+    assert "not come back" not in cell.summary and kernel.warnings() == {}
     assert kernel.value(state) == ([0, 1, 0], [0.9], 1, {"a": {"b": 2}}, ["x", "y"], 5)
     assert kernel.value("models[0] is model, same_scores is scores is holder['scores']") == (True, True)
 
 
-def test_folds_collected_in_a_list_bring_nothing_else_and_restore_quietly(kernel):
-    kernel.run("models, given, gone, stays = [], nn.Linear(4, 1), 1, 1")
-    cell = kernel.run("""%%tpu_train --out +models
-loader = tpu.loader(torch.ones(4), 1)
-models += [nn.Linear(1, 1), nn.Linear(1, 1)]
-gone = 2
-del gone
-if not models:
-    stays = 2
-    del stays
+def test_a_deletion_counts_only_if_it_was_reached(kernel):
+    kernel.run("gone, stays = 1, 1")
+    kernel.run("%%tpu_train\ngone = 2\ndel gone\nif time.time() < 0:\n    stays = 2\n    del stays")
+    assert kernel.value("'gone' in globals(), stays") == (False, 1)
+
+
+def test_the_cells_functions_and_imports_belong_to_the_notebook(kernel):
+    (kernel.directory / "noisy.py").write_text("print('imported')\nVALUE = 7")
+    cell = kernel.run("""%%tpu_train
+import noisy, xml.dom.minidom
+from math import floor as down
+RATE, calls = 2, 0
+def scaled(x):
+    global calls
+    calls += 1
+    return down(x * RATE)
 """)
-    assert "Came back: models.\nDid not come back: gone (deleted by the cell). To" in cell.summary
-    cell = kernel.run("%%tpu_train\nmodels.pop()\ntrain(given.to(tpu.device))")
-    assert "Did not come back: models (an input, changed in place). To" in cell.summary
-    assert run_advised_line(kernel, cell).stderr == ""
+    assert cell.stdout.count("imported") == 1
+    kernel.run("RATE = 10")
+    assert kernel.value("scaled(1.55), calls, xml.dom.minidom.Node.TEXT_NODE") == (15, 1, 3)
+    kernel.run("%%tpu_train\nagain = scaled(1)")
+    assert kernel.run("print(again, calls, noisy.VALUE)").stdout.endswith("10 2 7\n")
+    kernel.run("del sys.modules['noisy']")
 
 
-def test_restoring_a_deleted_alias_leaves_the_model_as_it_came_back(kernel):
-    kernel.run("model = alias = nn.Linear(4, 1)")
-    cell = kernel.run("%%tpu_train\nalias.head = nn.Linear(1, 1)\ndel alias\nheads = [model.head]")
-    run_advised_line(kernel, cell)
-    assert kernel.value("heads[0] is model.head, 'alias' in globals()") == (True, False)
+def test_with_out_a_class_keeps_the_globals_that_it_had(kernel):
+    kernel.run("%%tpu_train --out model\nK = 3\nclass Net(nn.Module):\n    def forward(s): return K\nmodel = Net()")
+    assert kernel.value("model(), 'K' in globals()") == (3, False)
+    assert "--restore K" in kernel.attempt("K").traceback
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "tpu.loader(torch.ones(4), 1)",
+        "DataLoader(range(4), sampler=torch.utils.data.DistributedSampler(range(4), 2, tpu.rank))",
+        "(n for n in [1])",
+    ],
+)
+def test_what_cannot_leave_the_cores_is_explained_only_when_it_is_asked_for(kernel, made):
+    kernel.run("batches = 'from an earlier cell'")
+    cell = kernel.run(f"%%tpu_train\nbatches = {made}")
+    assert "batches" not in cell.summary and kernel.warnings() == {}
+    for asking in ("len(batches)", "%%tpu_train\nlen(batches)"):
+        assert "made `batches` on the cores, but it cannot" in kernel.attempt(asking).traceback
+
+
+def test_a_loader_that_the_cell_wraps_for_the_device_stays_and_the_cell_runs_again(kernel):
+    kernel.run("loader = first = DataLoader(torch.ones(4), 2)")
+    for _ in range(2):
+        kernel.run("%%tpu_train\nloader = pl.MpDeviceLoader(loader, tpu.device)\ncount = len(list(loader))")
+    assert kernel.value("loader is first, count") == (True, 2)
+
+
+def test_one_part_that_cannot_leave_costs_a_changed_input_nothing_else(kernel):
+    kernel.run("""class Reader:
+    def __init__(self): self.file, self.reads = None, 0
+reader, report = Reader(), {}""")
+    kernel.run("%%tpu_train\nreader.file, reader.reads = open('a', 'wb'), 1\nreport.update(a=1, lock=threading.Lock())")
+    assert kernel.value("reader.file, reader.reads, report['a']") == (None, 1, 1)
+    assert "has stayed on the cores" in kernel.attempt("report['lock'].acquire()").traceback
+
+
+def test_a_changed_input_that_cannot_come_back_fails_the_run(kernel):
+    kernel.run("""class Fussy(list):
+    def __reduce__(self): return (Fussy, ()) if not self else (lambda: 1 / 0, ())
+scores = Fussy()""")
+    _, found = kernel.fail("%%tpu_train\nscores.append(1)\nother = 2")
+    assert found.code == "results-left" and "scores" in found.message and kernel.value("other") == 2
+
+
+def test_an_array_and_its_view_change_together(kernel):
+    kernel.run("table = np.zeros((2, 3))\ncolumn, row = table[:, 0], table[1]")
+    kernel.run("%%tpu_train\ncolumn += 1\nrow += 2\ntotal = float(table.sum())")
+    assert kernel.value("table.tolist(), total") == ([[1, 0, 0], [3, 2, 2]], 8)
+
+
+def test_what_spawned_functions_collect_adds_up_and_their_settings_do_not(kernel):
+    kernel.run("scores, FLAGS = [], {'lr': 1}")
+    kernel.run("""%%tpu_train
+def work(index):
+    FLAGS["lr"] *= 8
+    scores.append(FLAGS["lr"])
+for fold in range(2):
+    xmp.spawn(work)
+count = len(scores)
+""")
+    assert kernel.value("scores, count") == ([8, 8], 2)
+
+
+def test_a_figure_comes_back_and_is_shown_once(kernel):
+    cell = kernel.run("%%tpu_train\nimport matplotlib.pyplot as plt\nfigure, axes = plt.subplots()")
+    assert sum("image/png" in shown for shown in cell.displays) == 1 and kernel.value("axes.figure is figure")
 
 
 def test_throwaway_names_stay_on_the_cores(kernel):
@@ -86,7 +147,7 @@ def test_out_adds_up_and_a_typo_loses_nothing(kernel):
     kernel.run("%%tpu_train --out +seen\nseen.append(1)\nd = 4")
     assert kernel.value("seen, d") == ([1], 4) and kernel.warnings() == {}
     cell = kernel.run("%%tpu_train --out modle\nmodel = tpu.replicate(nn.Linear(4, 1))")
-    assert "Did you mean `model`?" in cell.summary and "model" in kernel.warnings()["results-left"].message
+    assert "Did you mean `model`?" in cell.summary and "Did not come back: model" in cell.summary
     assert "has no result `nope`" in kernel.attempt("%tpu_runs --restore nope").stderr
     kernel.run("%tpu_runs --restore model")
     assert kernel.value("type(model).__name__, model.weight.device.type") == ("Linear", "cpu")
@@ -134,7 +195,7 @@ learner, locked = Learner(), Learner(threading.Lock())
 train(learner.model)
 """)
     assert kernel.value("learner.model.weight.device.type, type(locked_model).__name__") == ("cpu", "Linear")
-    assert "Cannot come back: locked" in cell.summary
+    assert "locked_model" in cell.summary and "on the cores" in kernel.attempt("locked").traceback
 
 
 @pytest.mark.parametrize("layout", ["2", "1x2"])
@@ -223,7 +284,7 @@ model = LlamaForCausalLM(LlamaConfig(
     vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2))
 before = {name: value.clone() for name, value in model.state_dict().items()}
 rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)} for _ in range(8)]""")
-    kernel.run("""%%tpu_train --mode spmd
+    _, found = kernel.fail("""%%tpu_train --mode spmd
 fsdp = {"xla": True, "xla_fsdp_v2": True, "transformer_layer_cls_to_wrap": ["LlamaDecoderLayer"]}
 arguments = TrainingArguments("out", max_steps=2, per_device_train_batch_size=4, save_strategy="no",
                               report_to="none", fsdp=True, fsdp_config=fsdp)
@@ -231,20 +292,19 @@ trainer = Trainer(model, arguments, train_dataset=rows)
 trainer.create_optimizer()
 trainer.train()
 """)
+    assert found.code == "optimizer-detached"  # this one was made before the model moved
+    kernel.run("%tpu_runs --restore")
     assert kernel.value("type(model.model.layers[0]).__name__, list(model.state_dict()) == list(before)") == (
         "LlamaDecoderLayer",
         True,
     )
-    assert "optimizer-detached" in kernel.warnings()  # this one was made before the model moved
     kernel.run("model(torch.arange(8)[None])")
 
 
-def test_what_does_not_fit_in_ram_waits_on_disk_even_for_another_kernel(kernel, new_kernel):
+def test_what_does_not_fit_in_ram_is_read_from_disk_also_by_another_kernel(kernel, new_kernel):
     kernel.set_limits(results=100_000)
     cell = kernel.run("%%tpu_train\nmodel = tpu.replicate(nn.Linear(400, 400))\nsmall = float(model.weight[3, 3])")
-    assert "too large for the kernel's free RAM" in cell.summary and "results-left" in kernel.warnings()
-    assert not kernel.value("'model' in globals()")
-    assert "read from disk" in run_advised_line(kernel, cell).stdout
+    assert "read from disk" in cell.summary and kernel.warnings() == {}
     assert kernel.value("model.weight[3, 3].item() == small")
     other, run = new_kernel(), kernel.value("__import__('tpu_magic').last_run().id")
     other.run(f"%tpu_runs {run} --restore")
@@ -275,7 +335,7 @@ before = [net.weight.detach().clone() for net in (first, second)]""")
     cell = kernel.attempt("%%tpu_train\ntrain(first.to(tpu.device))\ntrain(second.to(tpu.device))\nscore = 1")
     changed = kernel.value("[not torch.equal(a, b.weight) for a, b in zip(before, (first, second))]")
     assert {*changed, kernel.value("'score' in globals()")} == {"SIGINT" in fault}, cell.text
-    assert "SIGINT" in fault or "ValueError: no" in cell.summary and "results-left" in kernel.warnings()
+    assert "SIGINT" in fault or "ValueError: no" in cell.traceback and kernel.diagnosis().code == "results-left"
 
 
 def test_rare_dtypes_go_in_and_out(kernel):
@@ -353,3 +413,24 @@ if tpu.is_master:
     subprocess.Popen("for n in $(seq 80); do echo x; sleep 0.05; done > child.txt", shell=True)
 """)
     assert [(kernel.directory / name).stat().st_size for name in ("thread.bin", "child.txt")] == [60_000, 160]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=write).start()",
+        "subprocess.Popen('echo x; exec sleep 999', shell=True, stdout=open('half.bin', 'w'))",
+    ],
+    ids=["a thread", "a program"],
+)
+def test_a_file_that_is_cut_short_fails_the_run(kernel, start):
+    kernel.set_limits(exit=1)
+    _, found = kernel.fail(f"""%%tpu_train
+import subprocess
+def write():
+    with open("half.bin", "wb") as file:
+        file.write(b"x"), time.sleep(999)
+model = nn.Linear(1, 1)
+{start}
+""")
+    assert found.code == "exit-stall" and "cut short" in found.message and kernel.last("'model' in run.results")

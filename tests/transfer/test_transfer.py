@@ -25,7 +25,7 @@ seen = [first, double(rate()), config.colour is Colour.RED, int(frame.a.sum()), 
 seen += [xml.dom.minidom.parseString("<a/>").firstChild.tagName, hasattr(xml.dom, "minidom")]
 """)
     assert kernel.value("seen") == [2, 6, True, sum(range(20_000)), 1, 99_998, "a", True]
-    assert kernel.value("whole.sum().item(), whole.untyped_storage().resizable()") == (0, True)
+    assert kernel.value("whole.sum().item(), whole.untyped_storage().resizable()") == (200, True)
 
 
 def test_values_that_plain_pickling_gets_wrong(kernel):
@@ -170,15 +170,10 @@ optimizer, lock = torch.optim.SGD(made.parameters(), 0.1), threading.Lock()
         [1, 1],
         [1],
     )
-    assert kernel.value("history, rate, stale, 'optimizer' in dir(), 'tpu' in dir()") == (
-        [],
-        1,
-        "new",
-        False,
-        False,
-    )
-    assert "Came back: given, made, stale, data, frame." in cell.summary
-    assert all(part in cell.summary for part in ("rate (an input", "optimizer (SGD)", "lock (lock)"))
+    assert kernel.value("history, rate, stale, 'tpu' in dir(), 'lock' in dir()") == ([1], 2, "new", False, False)
+    assert kernel.value("optimizer.param_groups[0]['params'][0] is made.weight")
+    assert "Came back: given, made, " in cell.summary and "not come back" not in cell.summary
+    assert "lock" not in cell.summary and kernel.warnings() == {}
 
 
 def test_a_class_of_the_cell_comes_back_usable(kernel):
@@ -215,13 +210,6 @@ lock, fragile, other = threading.Lock(), Fragile(), 2
     assert all(part in cell.summary for part in ("missing (the cell did not", "lock (cannot be", "ZeroDivisionError"))
     kernel.run("%%tpu_train --out none\nother = 2")
     assert kernel.value("'other' in dir()") is False
-
-
-def test_results_over_the_limit_stay_and_the_model_goes_first(kernel):
-    kernel.set_limits(results=2**20)
-    cell = kernel.run("%%tpu_train\nbig = np.ones(100_000)\nmodel = nn.Linear(400, 400)\nsmall = 1")
-    assert kernel.value("'big' in dir(), model.in_features, small") == (False, 400, 1)
-    assert "big (781 KiB on disk, too large" in cell.summary
 
 
 def test_send_and_a_tpu_of_the_notebooks_own(kernel):
@@ -263,5 +251,5 @@ xm.rendezvous("both have written")
 assert array[0] == tpu.rank + 5
 source = (os.path.basename(mapped.filename), int(mapped[1]))
 """)
-    assert kernel.value("sums, source, float(array[0])") == ((2**24, 2**25), ("data.npy", 12), 1)
+    assert kernel.value("sums, source, float(array[0])") == ((2**24, 2**25), ("data.npy", 12), 5)
     assert kernel.value("used - baseline") < 2**25

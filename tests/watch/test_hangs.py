@@ -221,7 +221,20 @@ def test_a_background_thread_hides_no_hang(kernel, flags, fault, code):
     assert found.code == code and f"line 17:  {fault}" in found.message
 
 
-@pytest.mark.parametrize("poll", ["torch_xla.sync()", "print('waiting for', 'the file')"])
+@pytest.mark.parametrize("log", ["", ">> helper.log"], ids=["to the screen", "to a file"])
+def test_a_helper_program_that_keeps_a_log_hides_no_hang(kernel, log):
+    kernel.set_limits(idle=2.5)
+    helper = "import time\\nwhile True: print(time.time(), flush=True); time.sleep(0.2)"
+    _, found = kernel.fail(f"""%%tpu_train --on-hang stop
+__import__("subprocess").Popen(f"exec {{sys.executable}} -c '{helper}' {log}", shell=True)
+threading.Event().wait()
+""")
+    assert found.code == "stall" and "threading.Event().wait()" in found.message
+
+
+@pytest.mark.parametrize(
+    "poll", ["torch_xla.sync()", "print('waiting for', 'the file')", "print('Retrying', f'({time.time()})')"]
+)
 def test_polling_is_no_progress(kernel, poll):
     kernel.set_limits(idle=2.5)
     _, found = kernel.fail(

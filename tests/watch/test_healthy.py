@@ -122,10 +122,19 @@ def outlast_the_timeout(kernel, code, flags="--hang-timeout 2"):
         f"x = torch.ones(4).to(tpu.device); ready()\n    {BUSY}(x * 2).sum().item(); time.sleep(0.3)",
         f"ready()\n    {BUSY}sum(range(10**6)); print('working')",
         f"ready()\n    {BUSY}os.system('date +%N'); time.sleep(0.3)",
+        "program = __import__('subprocess').Popen('while [ ! -e go ]; do date; sleep 0.3; done', shell=True); ready()"
+        "\n    while program.poll() is None: time.sleep(0.2)",
         "thread = threading.Thread(target=report); thread.start(); thread.join()",
         "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(report).result()",
     ],
-    ids=["evaluating on the device", "the same line with work", "a program prints", "a joined thread", "a future"],
+    ids=[
+        "evaluating on the device",
+        "the same line with work",
+        "a program prints",
+        "a program that is polled",
+        "a joined thread",
+        "a future",
+    ],
 )
 def test_what_counts_as_progress_under_a_hang_timeout(kernel, work):
     report = f"def report():\n    ready()\n    {BUSY}print(time.time()); time.sleep(0.3)"

@@ -30,6 +30,7 @@ from tpu_magic.run.session import current_session
 from tpu_magic.run.setup import Setup, prove
 from tpu_magic.source.cell import cell_program, parse_cell
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
+from tpu_magic.views.text import listed
 from tpu_magic.views.widget import is_attended, screen_for
 
 
@@ -152,18 +153,23 @@ class Commands:
             self._reset(restart_kernel)
 
     def _reset(self, restart_kernel: bool) -> None:
+        lost = self._session.keeping.only_theirs()
+        of_the_cores = f" The kept cores' own values of these are gone with them: {listed(lost)}." * bool(lost)
         self._session.keeping.end()
         self._session.host.close()
         if restart_kernel:
             self._session.close()
-            raise KernelRestarting(restart(self._shell))
+            raise KernelRestarting(restart(self._shell) + of_the_cores)
         if not self._session.is_set_up:
             return self._setup(self._session.implied_setup())
         checklist = self._checklist()
         with self._offering_restart(), contextlib.ExitStack() as stack:
             stack.callback(checklist.fail_pending)
             self._session.host.end_strays(self._session.limits)
-            checklist.passed("Our processes are ended, and your variables are kept")
+            whose = "the notebook's" if lost else "your"
+            checklist.passed(f"Our processes are ended, and {whose} variables are kept")
+            if lost:
+                checklist.caution(of_the_cores.strip())
             prove(self._session, checklist)
 
     def doctor(self) -> None:

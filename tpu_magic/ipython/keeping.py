@@ -38,6 +38,7 @@ class Keeper:
     def _let_go(self, _: Any = None) -> None:
         """A list that the notebook has deleted is not kept alive for the sake of a restore."""
         tables = [results.originals for results in list(self._session.results.values())]
+        tables += [kept.follower.mirror.objects] if (kept := self._session.keeping.cores) else []
         holders = Counter(identity for table in tables for identity in table.held())
         for table in tables:
             table.let_go(holders)
@@ -78,12 +79,14 @@ class Keeper:
                 raise BadUsage(f"run {run_id} has no result `{name}`{why}. It has {listed(list(results))}.")
         positions = results.named(names) if names else [at for at, _ in results.listed()]
         masked = results.take_secrets(secrets)
+        if kept := self._session.keeping.cores:  # what the notebook has done so far is older than this
+            kept.follower.catch_up(notebook)
         with interrupts_deferred():
             applied = results.restore(self._shell.user_ns, positions, self._session.limits.results)
             if not (names or applied.taken_back):
                 self._session.absent.note(run_id, results, applied, self._shell.user_ns, with_imports=True)
-        if (kept := self._session.keeping.cores) and kept.run_id == run_id:
-            kept.follower.note_restored(self._shell.user_ns, results, applied.entries)
+        if kept and kept.run_id == run_id:
+            kept.follower.note_restored(notebook, results, applied.entries)
         step = f", step {results.manifest.step:,}" if results.manifest.step else ""
         facts = applied_facts(results, applied, f"Restored from run {run_id}{step}")
         if masked:

@@ -237,8 +237,8 @@ class ResultsWritten(Event):
 
     manifest: dict[str, Any]
     is_hollow: bool = False
-    # On kept cores: the paths to the notebook's objects that they name, and that this cell did not send.
-    paths: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    # On kept cores: the keys of the notebook's objects that they name, and that this cell did not send.
+    keys: dict[int, int] = field(default_factory=dict)
     # By gap of the manifest, the secret that has been taken out.
     secrets: dict[Any, bytes] = field(default_factory=dict, repr=False)
 
@@ -255,8 +255,10 @@ class CellEnded(Event):
     # Its variables, and those of them that the cell has assigned. None if the inputs did not load.
     names: frozenset[str] = frozenset()
     bound: frozenset[str] | None = None
-    # From core 0, for those that the cell may have changed: the variables that can be reached through each.
-    leads: dict[str, frozenset[str]] = field(default_factory=dict)
+    # From core 0, for those that the cell may have changed: the variables and keys that each leads to.
+    leads: dict[str, frozenset[str | int]] = field(default_factory=dict)
+    # Of the objects that it shares with the notebook.
+    keys: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -181,10 +181,13 @@ class Surroundings:
 class Sequel:
     """For a cell on cores that have run others: how their variables stand to the notebook's."""
 
-    # Those that the cell may use. Of them, the notebook has a copy of `alike`, and an older copy of `ahead`.
+    # Those that the cell may use. Of them, the notebook has a copy of `alike`, and a failed cell has set `unreturned`.
     reached: frozenset[str] = frozenset()
     alike: frozenset[str] = frozenset()
-    ahead: frozenset[str] = frozenset()
+    unreturned: frozenset[str] = frozenset()
+    # The keys of the shared objects that it may use, each with a variable; and those that the cores have changed.
+    objects: dict[int, str] = field(default_factory=dict)
+    ahead: frozenset[int] = frozenset()
     # The names that the cell may assign; and those of them whose value the notebook has replaced.
     assigned: frozenset[str] = frozenset()
     outdated: frozenset[str] = frozenset()
@@ -222,6 +225,7 @@ class Cell:
     deadline: float | None = None
     # Whether the cores exit after it.
     is_last: bool = True
+    run_id: str = ""
     sequel: Sequel | None = None
     # Whether somebody can answer a debugger's prompt.
     can_ask: bool = False

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 
 from tpu_magic.machine.files import make_private_folder, replacing
 from tpu_magic.machine.memory import MemoryGauge
-from tpu_magic.record.originals import Originals
 from tpu_magic.record.pruning import OWN_CHECKPOINT
 from tpu_magic.record.store import MANIFEST
 from tpu_magic.transfer.models import unwrapped
+from tpu_magic.transfer.originals import Originals
 from tpu_magic.transfer.result_loader import Loader, Policy
 from tpu_magic.transfer.secret_filter import Gap, SecretFilter
 from tpu_magic.transfer.store import FORMAT, Entry, Manifest, Source, as_variable, variable_of

@@ -40,7 +40,8 @@ class HandOver:
         run, is_clean = self._run, self._run.diagnosis is None
         if harvest.adaptations:
             self._facts.append(f"Adapted for the TPU: {'; '.join(harvest.adaptations)}.")
-        run.results = results = harvest.results(packing.shipment, self._request.variables, memory, succeeded=is_clean)
+        shared = packing.update.mirror.objects.get if packing.update else lambda _: None
+        run.results = results = harvest.results(packing.shipment, shared, memory, succeeded=is_clean)
         if results.listed() and not (self._is_an_item and is_clean):
             self._session.remember(run.id, results)
         if trouble := disk_warning(run.id, results):

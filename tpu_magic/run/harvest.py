@@ -1,7 +1,7 @@
 """What the cores of a run have sent that is worth keeping: results, and word of checkpoints."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,7 +9,6 @@ from typing import Any, BinaryIO
 from tpu_magic.protocol import events as e
 from tpu_magic.record.results import Results
 from tpu_magic.transfer.inputs import Shipment
-from tpu_magic.transfer.paths import trail
 from tpu_magic.transfer.store import Manifest
 
 
@@ -29,7 +28,8 @@ class Harvest:
         # Of the attempts that were retried, the one that got furthest.
         self._earlier = Manifest()
         self.is_from_an_earlier_attempt = False
-        self._paths: dict[int, tuple[Any, ...]] = {}
+        # On kept cores, by the number of a node.
+        self.keys: dict[int, int] = {}
         self.start_attempt()
 
     def start_attempt(self) -> None:
@@ -56,7 +56,7 @@ class Harvest:
 
     def absorb(self, event: e.Event) -> None:
         if isinstance(event, e.ResultsWritten):
-            self._paths.update(event.paths)
+            self.keys.update(event.keys)
             self._secrets[event.manifest["file"]] = event.secrets
         match event:
             case e.ResultsWritten(is_hollow=True):
@@ -81,7 +81,7 @@ class Harvest:
                         Results(self._folder, self._of_checkpoint).save(self._mask)
 
     def results(
-        self, shipment: Shipment, variables: Mapping[str, Any], memory: BinaryIO | None, *, succeeded: bool
+        self, shipment: Shipment, shared: Callable[[int], Any], memory: BinaryIO | None, *, succeeded: bool
     ) -> Results:
         """Those of the last attempt. If that failed, those of the last checkpoint or of an attempt that got further."""
         manifest = self.manifest or Manifest()
@@ -93,11 +93,8 @@ class Harvest:
         results = Results(self._folder, manifest, memory)
         results.secrets = self._secrets.get(manifest.file, {})
         if numbers := manifest.numbers():
-            nodes = shipment.nodes()
-            for number, path in self._paths.items():
-                with contextlib.suppress(LookupError):  # it then comes back as a copy
-                    nodes[number] = trail(variables, path)[-1]
-            results.originals.update({number: nodes[number] for number in numbers if number in nodes})
+            nodes = shipment.nodes() | {number: shared(key) for number, key in self.keys.items()}
+            results.originals.update({number: nodes[number] for number in numbers if nodes.get(number) is not None})
         results.remove_other_files()
         if manifest.entries:
             try:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import BadUsage, RunError
@@ -13,6 +14,8 @@ from tpu_magic.protocol.report import Report
 from tpu_magic.run.following import Follower
 from tpu_magic.run.launch import Launch
 from tpu_magic.run.request import Request
+from tpu_magic.source.names import analyse, global_reads
+from tpu_magic.transfer.paths import is_definition
 from tpu_magic.transfer.store import is_users
 from tpu_magic.units import core_list, size
 from tpu_magic.views.text import listed
@@ -82,6 +85,18 @@ class KeptCores:
         return core_list(ranks) if ranks else "their process"
 
 
+def _reads(request: Request) -> set[str]:
+    """What the cell reads before assigning it, also through the notebook's functions."""
+    reads = analyse(request.tree)
+    pending, found = list(reads.inputs), set()
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            if isinstance(function := request.variables.get(name), FunctionType) and is_definition(function):
+                pending += global_reads(function.__code__)
+    return found - (reads.assigns - reads.inputs)
+
+
 def _flag_for(request: Request) -> str:
     return "`new_cores=True`" if request.program.is_call else "`--new-cores`"
 
@@ -92,6 +107,8 @@ class Keeping:
     def __init__(self) -> None:
         self.cores: KeptCores | None = None
         self._loss: Diagnosis | None = None
+        # The variables that only the lost cores had before their last cell.
+        self._needed: set[str] = set()
         # The next cell is the first on other cores, and has not asked for them.
         self._has_told = False
 
@@ -109,6 +126,8 @@ class Keeping:
             self.end()
         cores = self.living(request.notebook.namespace)
         loss, has_told = self._loss, self._has_told
+        if loss and request.options.keep and self._needed.isdisjoint(_reads(request)):  # it starts anew by itself
+            loss, has_told = None, True
         self._loss, self._has_told = None, loss is not None
         if loss:
             raise RunError(loss)
@@ -121,20 +140,27 @@ class Keeping:
         elif self.living({}):
             raise BadUsage(f"{what} needs cores of its own, and the kept ones hold the chips. Add {flag} to end them.")
 
-    def lose(self, cause: str, namespace: Mapping[str, object], more_names: frozenset[str] = frozenset()) -> None:
+    def lose(
+        self, cause: str, namespace: Mapping[str, object], more_names: frozenset[str] = frozenset(), offer: str = ""
+    ) -> None:
         assert self.cores
         cores, self.cores = self.cores, None
         if cores.launch.state != "stopped":
             cores.launch.stop()
-        theirs = {
-            name for name, known in cores.follower.mirror.items() if not known.is_given or known.standing != "alike"
-        }
+        mirror = cores.follower.mirror
+        self._needed = set(filter(mirror.is_only_theirs, mirror))
+        theirs = self._needed | {name for name, known in mirror.items() if not known.is_given}
         names = sorted(filter(is_users, theirs | more_names))
         message = f"The kept cores are gone: {cause.rstrip('.')}. This cell has not run."
         message += f" These variables went with them: {listed(names)}." if names else ""
         if copies := [name for name in names if name in namespace]:
             message += f" The notebook has its own {listed(copies)}, which may be older."
-        self._loss = finding("cores-lost", message)
+        self._loss = finding("cores-lost", message + offer)
+
+    def only_theirs(self) -> list[str]:
+        """The variables that would be lost with the cores."""
+        mirror = self.cores.follower.mirror if self.cores else None
+        return sorted(name for name in mirror or () if mirror and is_users(name) and mirror.is_only_theirs(name))
 
     def end(self) -> None:
         """At the user's wish, so that no later cell is told."""

@@ -123,7 +123,9 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
     notebook, program = request.notebook, request.program
     reads = analyse(request.tree)
     needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **(reads.needed if program.argv is None else {})}
-    update = None if mirror is None else Update(mirror, request.variables, notebook.hidden - request.given.keys())
+    hidden, update = notebook.hidden - request.given.keys(), None
+    if mirror is not None or request.options.keep:
+        update = Update(Mirror() if mirror is None else mirror, request.variables, hidden, request.options.send)
     if mirror and update:
         # One that the cell only deletes must be free to leave the device at once.
         needed = {name: assigned for name, assigned in needed.items() if name not in reads.only_deleted & mirror.keys()}
@@ -204,7 +206,9 @@ def make_job(request: Request, packing: Packing, layout: Layout, profile: Profil
         directory=os.getcwd(),
         path=_import_path(request.program),
         preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
-        ambient=capture_ambient() if request.program.argv is None else b"",
+        ambient=capture_ambient(request.notebook.history, request.notebook.namespace)
+        if request.program.argv is None
+        else b"",
     )
 
 

@@ -41,6 +41,7 @@ from tpu_magic.run.regroup import may_survive
 from tpu_magic.run.relay import Relay, check_trackers
 from tpu_magic.run.request import Packing, Request, doubtful_outputs, make_cell, make_job, pack
 from tpu_magic.run.rescue import await_checkpoint, is_worth_a_rescue, rescue
+from tpu_magic.run.results_summary import restore_command
 from tpu_magic.run.retries import RetryPolicy
 from tpu_magic.run.session import Session
 from tpu_magic.source.names import analyse
@@ -127,7 +128,7 @@ class Runner:
             return None
         self._kept.check(self._request, self._layout)
         self._layout = self._kept.launch.job.layout
-        self._kept.follower.catch_up(self._request)
+        self._kept.follower.prepare(self._request)
         return self._kept.follower.mirror
 
     def raised(self) -> Any:
@@ -215,13 +216,14 @@ class Runner:
             return
         launch, results = kept.launch, run.results
         if launch.is_at_rest and isinstance(results, Results):
-            kept.follower.note_cell(request, packing, launch.endings.values(), results, self._hand_over.applied)
+            kept.follower.note_cell(run, request, packing, launch.endings.values(), self._hand_over.applied)
             kept.run_id, kept.failed_slot = run.id, self._failed_slot
             launch.show = lambda _: None  # or the cores would keep this run's inputs alive
             self._facts.append(kept.holdings(launch.look()))
         elif self._kept or any(slot.counters[b.STARTED_NS] for slot in launch.report.slots):
             cause = f" ({run.diagnosis.code}: {run.diagnosis.headline.rstrip('.')})" if run.diagnosis else ""
-            keeping.lose(f"they ended with run {run.id}{cause}", request.notebook.namespace, packing.may_assign)
+            offer = f" What was rescued is still there: {restore_command(run.id)}." * self._hand_over.can_keep_weights
+            keeping.lose(f"they ended with run {run.id}{cause}", request.notebook.namespace, packing.may_assign, offer)
             self._facts.append("The cores could not be kept, and their variables are gone.")
         else:
             keeping.end()
@@ -264,13 +266,14 @@ class Runner:
         if kept := self._kept:
             kept.check(self._request, self._layout, job.mode)
             job = replace(job, mode=kept.launch.job.mode, layout=self._layout)
+            self._notices += kept.follower.notices(packing.update) if packing.update else []
             cell = kept.follower.sequel(cell, self._request, packing, self._session.environment())
         elif options.keep and job.mode == "once":
             self._notices.append("In mode once, --keep keeps the cell's own variables. Each spawn starts new cores.")
         if job.layout != self._layout:
             self._notices.append(_ONE_CHIP.format(self._layout.cores))
         self._layout, self.run.mode = job.layout, job.mode
-        cell = replace(cell, is_last=not (options.keep or kept))
+        cell = replace(cell, is_last=not (options.keep or kept), run_id=self.run.id)
         return job, replace(cell, checkpoints=checkpoints, deadline=self._deadline)
 
     @contextlib.contextmanager

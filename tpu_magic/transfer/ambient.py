@@ -8,12 +8,14 @@ import pickle
 import random
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from tpu_magic.protocol.frames import is_library
+from tpu_magic.transfer.module_settings import ModuleSettings, apply_module_settings, capture_module_settings
 
 # The kernel's own loggers.
 _NOT_THE_USERS = ("IPKernelApp", "TerminalIPythonApp", "traitlets", "tornado", "ipykernel", "Comm", "Colab")
@@ -54,6 +56,7 @@ class Ambient:
     # A multiprocessing manager of the notebook's answers only those who have it.
     authkey: bytes
     has_wandb_run: bool
+    module_settings: ModuleSettings
 
     def apply_to_process(self) -> None:
         for saved in self.loggers:
@@ -64,6 +67,7 @@ class Ambient:
             if saved.handlers is not None:
                 logger.handlers = [_rebuild(handler) for handler in saved.handlers]
         multiprocessing.current_process().authkey = self.authkey
+        apply_module_settings(self.module_settings)
         logging.disable(self.logging_floor)
         for rule in reversed(self.warning_filters):
             warnings.filterwarnings(*rule)
@@ -72,7 +76,7 @@ class Ambient:
             torch.set_default_dtype(getattr(torch, self.default_dtype))
 
 
-def capture_ambient() -> bytes:
+def capture_ambient(history: list[str], variables: Mapping[str, Any]) -> bytes:
     known = logging.root.manager.loggerDict.values()
     loggers = [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
     filters = [
@@ -96,6 +100,7 @@ def capture_ambient() -> bytes:
             str(torch.get_default_dtype()).removeprefix("torch.") if torch else "",
             bytes(multiprocessing.current_process().authkey),
             getattr(sys.modules.get("wandb"), "run", None) is not None,
+            capture_module_settings(history, variables),
         )
     )
 

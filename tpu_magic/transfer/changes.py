@@ -135,12 +135,24 @@ class Baseline:
         self._layers = [_layers(root.value) for root in self.roots]
         for root, own in zip(self.roots, self._layers, strict=True):
             root.digest, root.nodes = self.survey(root.value, own, self._bulk)
+        # On kept cores, the nodes that an earlier cell has changed without the notebook getting that.
+        self.ahead: set[int] = set()
         # Sharding takes the parameters out of their layers.
         self.parameters = {
             (id(layer), name): parameter
             for layer in filter(is_model, table.values())
             for name, parameter in getattr(layer, "_parameters", {}).items()
         }
+
+    def cover(self, holders: Mapping[int, str]) -> None:
+        """Makes roots of those nodes that no root has. Each comes with the variable through which it is reached."""
+        covered = {number for root in self.roots for number in root.nodes}
+        for number, name in holders.items():
+            if number not in covered and type(value := self.table[number]).__name__ != "UntypedStorage":
+                self.roots.append(root := Root(value, [f"a {type(value).__name__} in {name}"]))
+                self._layers.append(_layers(value))
+                root.digest, root.nodes = self.survey(value, self._layers[-1], self._bulk)
+                covered.update(root.nodes)
 
     def survey(self, value: Any, own: set[int], bulk: dict[int, int | None] | None) -> tuple[int | None, list[int]]:
         """Its digest, or None if it cannot be pickled; and the nodes that it is made of."""
@@ -160,11 +172,13 @@ class Baseline:
         changed, as_it_was = [], set(self.trials)
         for root, own in zip(self.roots, self._layers, strict=True):
             digest, nodes = self.survey(root.value, own, bulk)
-            if digest == root.digest:
+            if digest == root.digest and self.ahead.isdisjoint(nodes):
                 as_it_was.update(nodes)
             else:
                 changed.append((root, {*root.nodes, *nodes}))
-        as_it_was.update(number for number, digest in bulk.items() if self._bulk.get(number) == digest)
+        as_it_was.update(
+            number for number, digest in bulk.items() if self._bulk.get(number) == digest and number not in self.ahead
+        )
         # What holds the old parameter is unchanged, but in the notebook that parameter gets the trained values.
         as_it_was = {number for number in as_it_was if successor_of(node := self.table[number]) is node}
         changes = _grouped([(root, nodes - as_it_was) for root, nodes in changed])

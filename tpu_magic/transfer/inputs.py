@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import io
-import pickle
 import re
 import sys
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
@@ -15,15 +14,17 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.source.names import global_reads, nested_code
 from tpu_magic.transfer.mirror import Update
-from tpu_magic.transfer.models import is_model
+from tpu_magic.transfer.models import ATOMS, SHARDED_BY, find_models
 from tpu_magic.transfer.nodes import Table, nodes_read, nodes_written, with_definitions
-from tpu_magic.transfer.outline import Patch, apply_patch
+from tpu_magic.transfer.outline import Patch, apply_patch, in_order, is_array
 from tpu_magic.transfer.parcel import Packed, Parcel, TooLarge, write_parcel
-from tpu_magic.transfer.paths import Path, trail, worded
 from tpu_magic.transfer.pickling import Pickler, Unpickler, submodules_named
-from tpu_magic.transfer.remote import StandIn, is_trial, tracker_attributes, trial_key
-from tpu_magic.units import size
+from tpu_magic.transfer.remote import StandIn, is_remote, is_trial, tracker_attributes, trial_key
+from tpu_magic.units import MIB, size
 
+_SEARCHED = 200_000
+# A view is sent over its base up to this size, so that a change to either shows in the other.
+_LARGEST_BASE = 16 * MIB
 _IN_THE_CELL = "create it inside the `%%tpu_train` cell"
 # By the module and name of a class. These pickle, but what arrives is bound to the kernel's runtime.
 _BOUND_TO_THE_KERNEL = {
@@ -47,6 +48,8 @@ class Shipment:
     nodes: Callable[[], Table] = dict
     # Cores only: for a buffer that lies in the inputs' file, whether it has been written to.
     is_written: Callable[[memoryview], bool | None] = lambda _: None
+    # Cores only: the objects among them that kept cores and the notebook both have from now on, by key.
+    shared: dict[int, Any] = field(default_factory=dict)
     # Kernel only: the definitions that a core gets under their own names, unless it has those already.
     named: dict[str, Any] = field(default_factory=dict)
     # Kernel only: the dotted names of the library classes and functions that the pickle refers to.
@@ -75,7 +78,11 @@ class _InputPickler(Pickler):
         super().__init__(target, namespace)
         self._hidden = hidden
         self._accepted: dict[type, tuple[tuple[str, ...] | None, bool]] = {}
+        # The variable that is being sent, and those that the cell assigns before it uses that.
+        self.name = ""
         self.assigned: Container[str] = ()
+        # The ids of the variables that the cell names.
+        self.wholes: set[int] = set()
         self.helpers_read: list[str] = []
         self.references: set[str] = set()
         self.functions: set[str] = set()
@@ -109,11 +116,23 @@ class _InputPickler(Pickler):
                 )
         elif isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             raise _Refused("it is or holds an open file", "send its path, and open it inside the cell.")
+        if is_array(value) and is_array(base := value.base) and self._is_worth_a_view(value, base):
+            start = value.ctypes.data - base.ctypes.data
+            return type(value), (value.shape, value.dtype, base, start, value.strides)
         return super().reducer_override(value)
+
+    def _is_worth_a_view(self, view: Any, base: Any) -> bool:
+        if (
+            not (base.flags.forc and base.flags.writeable and 0 < view.nbytes <= base.nbytes)
+            or base.dtype.kind not in "biufc"
+        ):
+            return False
+        is_cheap_to_check = view.flags.forc or view.nbytes <= _LARGEST_BASE  # each core would copy any other for that
+        return bool(is_cheap_to_check and (base.nbytes <= _LARGEST_BASE or id(base) in self.wholes))
 
 
 class _UpdatePickler(_InputPickler):
-    """For kept cores. What they have already goes as the path to it."""
+    """For kept cores. What they have already goes as its key."""
 
     update: Update
 
@@ -121,8 +140,8 @@ class _UpdatePickler(_InputPickler):
         return name not in self.assigned and self.update.use(name) and super().wants_global(name)
 
     def persistent_id(self, value: Any) -> bytes | None:
-        path = self.update.path_to(value)
-        return None if path is None else pickle.dumps(path)
+        key = None if type(value) in ATOMS else self.update.key_for(value, self.name)
+        return None if key is None else key.to_bytes(8, "little")
 
 
 class _OwnPartPickler(_InputPickler):
@@ -157,9 +176,11 @@ def pack_inputs(
     if update:
         pickler = _UpdatePickler(target, namespace, hidden)
         pickler.update = update
+    pickler.wholes = {id(variables[name]) for name in needed if name in variables}
 
     def send(name: str, label: str | None, value: Any) -> None:
         known, defined = len(pickler.helpers_read), len(pickler.definitions)
+        pickler.name = name
         try:
             pickler.dump(value)
         except Exception as error:  # whatever the objects' own methods raise
@@ -178,7 +199,7 @@ def pack_inputs(
             send(name, name, variables[name])
         while update.pending:
             if isinstance(step := update.pending.popleft(), Patch):
-                send(step.path[0], None, step)
+                send(update.objects[step.key], None, step)
             elif step not in pickler.assigned and update.use(step) and step not in (*labels, *pickler.helpers_read):
                 send(step, step, variables[step])
     names = [label for label in labels if label]
@@ -191,10 +212,14 @@ def pack_inputs(
     shipment = Shipment(values, definitions, lambda: with_definitions(nodes_written(pickler), definitions))
     shipment.references, shipment.functions, shipment.remote = pickler.references, pickler.functions, pickler.remote
     submodules = _submodules_used(values.values(), [cell, *shipment.codes()])
-    if update:  # the modules that the cores have may need a submodule too
+    if update:
+        for kept in filter(is_remote, map(update.mirror.objects.get, update.objects)):
+            shipment.remote[trial_key(kept) if is_trial(type(kept)) else id(kept)] = kept
+        # The modules that the cores have may need a submodule too.
         submodules += _submodules_used(map(variables.get, update.reached), [cell, *shipment.codes()])
     shipment.named = pickler.named_definitions()
-    pickler.dump((shipment.named, definitions, submodules))
+    shared = update.note_sent({**shipment.named, **values}, pickler.memo.copy()) if update else {}
+    pickler.dump((shipment.named, definitions, submodules, shared))
     write_parcel(fd, {"inputs": target}, labels)
     target.stream.clear()
     target.buffers.clear()
@@ -236,30 +261,33 @@ def _submodules_used(values: Iterable[Any], codes: Iterable[CodeType]) -> list[s
 
 
 class _UpdateUnpickler(Unpickler):
-    """`kept` has the core's variables as they were before this cell."""
+    """`kept` gives a kept core's object for a key."""
 
-    kept: Mapping[str, Any]
+    kept: Callable[[int], Any]
 
-    def persistent_load(self, path: bytes) -> Any:
-        return _found(self.kept, pickle.loads(path))[-1]
-
-
-def _found(kept: Mapping[str, Any], path: Path) -> list[Any]:
-    try:
-        return trail(kept, path)
-    except LookupError:
-        message = f"The notebook has changed or used `{worded(path)}`, which a kept core does not have in that form."
-        fix = "make that change in a `%%tpu_train` cell, or start again with `--new-cores`."
-        raise RunError(finding("cannot-send", message, fix=fix)) from None
+    def persistent_load(self, key: bytes) -> Any:
+        if (value := self.kept(int.from_bytes(key, "little"))) is None:
+            raise _cannot_follow("uses an object that a kept core no longer has")
+        return value
 
 
-def load_inputs(parcel: Parcel, namespace: dict[str, Any], place: Callable[[Any], Any] = lambda _: None) -> Shipment:
+def _cannot_follow(what: str) -> RunError:
+    fix = "make that change in a `%%tpu_train` cell, assign the variable anew, or start again with `--new-cores`."
+    return RunError(finding("cannot-send", f"The notebook {what}.", fix=fix))
+
+
+def load_inputs(
+    parcel: Parcel,
+    namespace: dict[str, Any],
+    kept: Callable[[int], Any] = lambda _: None,
+    place: Callable[[Any], Any] = lambda _: None,
+) -> Shipment:
     """`place` moves to the device what a patch has added to a model that is there."""
     if not parcel.names():
         return Shipment()
     before, patches = dict(namespace), []
     unpickler = _UpdateUnpickler(parcel.stream("inputs"), parcel.buffers("inputs"), lambda _: namespace)
-    unpickler.kept = before
+    unpickler.kept = kept
     for name in parcel.note:
         try:
             loaded = unpickler.load()
@@ -270,10 +298,10 @@ def load_inputs(parcel: Parcel, namespace: dict[str, Any], place: Callable[[Any]
             raise RunError(finding("cannot-send", message)) from error
         if name:
             namespace[name] = loaded
-        else:
-            patches.append((_found(before, loaded.path), loaded))
-    named, definitions, submodules = unpickler.load()
-    _apply(patches, place)
+        elif (target := kept(loaded.key)) is not None:
+            patches.append((target, loaded))
+    named, definitions, submodules, shared = unpickler.load()
+    _apply(sorted(patches, key=lambda pair: in_order(pair[1])), namespace, place)
     for submodule in submodules:
         with contextlib.suppress(ImportError):  # a guess from the cell's words, which may not be meant
             importlib.import_module(submodule)
@@ -281,17 +309,27 @@ def load_inputs(parcel: Parcel, namespace: dict[str, Any], place: Callable[[Any]
         namespace.setdefault(name, definition)
     changed = {name for name, value in namespace.items() if before.get(name, before) is not value} | {*parcel.note}
     values = {name: namespace[name] for name in namespace if name in changed}
-    unpickler.kept = {}
     return Shipment(
-        values, definitions, lambda: with_definitions(nodes_read(unpickler), definitions), parcel.is_written
+        values, definitions, lambda: with_definitions(nodes_read(unpickler), definitions), parcel.is_written, shared
     )
 
 
-def _apply(patches: list[tuple[list[Any], Patch]], place: Callable[[Any], Any]) -> None:
-    outermost = (next(filter(is_model, along), None) for along, _ in patches)
-    models = {id(model): model for model in outermost if model is not None}.values()
-    on_device = [model for model in models if any(not weight.is_cpu for weight in model.parameters())]
-    for along, patch in patches:
-        apply_patch(along[-1], patch)
+def _apply(patches: list[tuple[Any, Patch]], namespace: Mapping[str, Any], place: Callable[[Any], Any]) -> None:
+    targets, on_device = {id(target) for target, _ in patches}, []
+    for _, model in find_models(namespace, _SEARCHED) if patches else ():
+        tables = {
+            id(table) for layer in model.modules() for table in (layer._parameters, layer._buffers, layer._modules)
+        }
+        if not tables.isdisjoint(targets):
+            if any(SHARDED_BY in vars(layer) for layer in model.modules()):
+                raise _cannot_follow("has changed the weights of a model that the kept cores have sharded")
+            on_device += [model] * any(not weight.is_cpu for weight in model.parameters())
+    for target, patch in patches:
+        try:
+            apply_patch(target, patch)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise _cannot_follow(
+                f"has changed a {type(target).__name__} in a way that cannot be repeated: {error}"
+            ) from None
     for model in on_device:
         place(model)

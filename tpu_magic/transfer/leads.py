@@ -1,4 +1,4 @@
-"""Which other variables a cell may reach through one that it uses."""
+"""Which other variables and shared objects a cell may reach through one that it uses."""
 
 import gc
 import logging
@@ -9,7 +9,8 @@ from typing import Any
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.models import ATOMS, is_model
-from tpu_magic.transfer.paths import is_definition
+from tpu_magic.transfer.outline import is_array, is_tensor
+from tpu_magic.transfer.paths import is_definition, parts_in
 from tpu_magic.transfer.store import is_users
 
 # The items of a long container are taken to be alike.
@@ -25,24 +26,37 @@ def _held_by(value: Any) -> list[Any]:
         return []
     if kind is dict and ("__builtins__" in value or "__build_class__" in value):  # globals
         return []
+    if is_array(value) or is_tensor(value):
+        return _memory_of(value)
     return gc.get_referents(value)[:_ITEMS_SAMPLED]
 
 
-def find_leads(namespace: Mapping[str, Any], names: Iterable[str]) -> dict[str, frozenset[str]]:
-    """For each name: the variables whose value or weights it holds, and the globals that its code reads."""
+def _memory_of(value: Any) -> list[Any]:
+    """What it has in common with its views."""
+    if is_array(value):
+        return [value.base] if is_array(value.base) else []
+    return [part for _, part in parts_in(value)] if is_tensor(value) else []
+
+
+def find_leads(
+    namespace: Mapping[str, Any], names: Iterable[str], keys: Mapping[int, list[int]]
+) -> dict[str, frozenset[str | int]]:
+    """For each name: the variables whose value or weights it holds, the globals that its code reads, and keys.
+
+    `keys` has those of the shared objects, by id.
+    """
     if not (roots := {name: namespace[name] for name in names if type(namespace.get(name)) not in ATOMS}):
         return {}
-    owners: dict[int, list[str]] = {}
+    owners: dict[int, list[str | int]] = {identity: [*own] for identity, own in keys.items()}
     for name, value in list(namespace.items()):
-        if not is_users(name):
-            continue
-        for part in [value, *value.parameters()] if is_model(value) else [] if type(value) in ATOMS else [value]:
-            owners.setdefault(id(part), []).append(name)
+        if is_users(name) and type(value) not in ATOMS:
+            for part in [value, *(value.parameters() if is_model(value) else _memory_of(value))]:
+                owners.setdefault(id(part), []).append(name)
     return {name: frozenset(_leads(value, owners)) for name, value in roots.items()}
 
 
-def _leads(root: Any, owners: Mapping[int, list[str]]) -> set[str]:
-    pending, seen, found = [root], {id(root)}, set[str]()
+def _leads(root: Any, owners: Mapping[int, list[str | int]]) -> set[str | int]:
+    pending, seen, found = [root], {id(root)}, set[str | int]()
     for value in pending:
         found.update(owners.get(id(value), ()))
         if type(value) is CodeType and not is_library(value.co_filename):

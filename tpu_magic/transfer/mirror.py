@@ -1,134 +1,254 @@
-"""What the kernel knows of the variables on kept cores, and so what a later cell has to send."""
+"""What the kernel knows of the variables on kept cores, and so what a later cell has to send.
 
+Every object that both sides have goes by one key, however it is reached. So a change finds its copy also after either
+side has moved it to another variable or container.
+"""
+
+import os
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Literal
 
-from tpu_magic.transfer.models import ATOMS, is_trained, unwrapped
-from tpu_magic.transfer.outline import Digests, Identity, Outline, Patch, is_array
-from tpu_magic.transfer.paths import Path, is_definition
+from tpu_magic.source.names import global_reads
+from tpu_magic.transfer.models import ATOMS, unwrapped
+from tpu_magic.transfer.originals import Originals
+from tpu_magic.transfer.outline import ORDER, Digests, Identity, Patch, is_array, is_tensor, parts_of
+from tpu_magic.transfer.paths import is_definition, new_objects
+from tpu_magic.units import MIB
 
-# The cores have a copy of the notebook's object; one that they have changed since; or another object.
-Standing = Literal["alike", "ahead", "theirs"]
+# The name has the same object on both sides; or the cores have assigned it, in a cell that has failed or otherwise.
+Standing = Literal["alike", "unreturned", "theirs"]
+# Stands for all parts of an object.
+EVERY_PART = "<every part>"
+# A new array is shared by the cores, and the pages of a patched one are not.
+_WORTH_SHARING = 16 * MIB
 
 
 @dataclass
 class Variable:
-    """One of the cores' variables. The identity and the outline are of the notebook's value when they last met."""
+    """One of the cores' variables. The identity and the digest are of the notebook's value when they last met."""
 
     standing: Standing
     # Whether the notebook made it, as opposed to a cell on the cores.
     is_given: bool
     identity: Identity | None = None
-    outline: Outline | None = None
-    # The variables that a cell may reach through it.
-    leads: frozenset[str] = frozenset()
-    # The notebook has assigned it since, which the identity of a small number would not show.
+    digest: Any = None
+    # The variables, and the keys of the objects, that a cell may reach through it.
+    leads: frozenset[str | int] = frozenset()
+    # The notebook has assigned it since, which an equal value would not show.
     is_reassigned: bool = False
-
-    def is_rebound(self, value: Any) -> bool:
-        identity = self.identity
-        return identity is None or not identity.is_of(value) or (self.is_reassigned and not identity.is_certain)
 
 
 class Mirror(dict[str, Variable]):
-    """By name. It holds none of the notebook's objects."""
+    """By name. It keeps none of the notebook's objects alive."""
 
-    def note_copies(self, values: Mapping[str, Any], *, is_given: bool | None, standing: Standing = "alike") -> None:
-        """These have just crossed, one way or the other. Without `is_given`, each keeps its origin."""
-        digests = Digests()
+    def __init__(self) -> None:
+        super().__init__()
+        self.objects = Originals()
+        # By key: a digest of each part, as it was when both sides last had the same.
+        self.digests: dict[int, dict[Any, Any]] = {}
+        # The objects that the cores have changed since, in a cell whose results the notebook has not taken.
+        self.ahead: set[int] = set()
+        # Of those: the parts that the notebook has written, and the objects that it may have written to.
+        self.written: dict[int, set[Any]] = {}
+        self.doubted: set[int] = set()
+
+    def keys_by_id(self) -> dict[int, int]:
+        """An object with several keys goes by its lowest."""
+        return {id(value): key for key, value in sorted(self.objects.living().items(), reverse=True)}
+
+    def note_in_step(self, keys: Iterable[int], values: Mapping[str, Any]) -> None:
+        """The notebook's changes to these objects and variables have reached the cores."""
+        known, digests = self.keys_by_id(), Digests()
+
+        def key_of(value: Any) -> int | None:
+            return known.get(id(value))
+
+        for key in keys:
+            if (value := self.objects.get(key)) is not None:
+                self.digests[key] = {name: digests.of(part, key_of) for name, part in parts_of(value).items()}
+            self.written.pop(key, None)
+            self.doubted.discard(key)
         for name, value in values.items():
-            known = self.get(name, Variable(standing, False))
-            origin = known.is_given if is_given is None else is_given
-            self[name] = Variable(standing, origin, Identity(value), Outline(name, value, digests), known.leads)
+            variable = self[name]
+            variable.identity, variable.is_reassigned = Identity(value), False
+            variable.digest = digests.of(unwrapped(value), key_of)
 
-    def note_bound(self, names: Iterable[str], variables: Mapping[str, Any]) -> None:
-        """The cores have assigned these, and so later than the notebook."""
-        for name in names:
-            known = self.setdefault(name, Variable("theirs", False))
-            if name in variables and known.is_rebound(value := variables[name]):
-                # A large value that was never sent is not read just for this.
-                known.identity = Identity(value)
-                known.outline = Outline(name, value, Digests()) if type(value) in ATOMS else None
-            known.standing, known.is_reassigned = "theirs", False
+    def keep_only(self, keys: Container[int]) -> None:
+        self.objects.keep_only(keys)
+        living = self.objects.living().keys()
+        self.digests = {key: digests for key, digests in self.digests.items() if key in living}
+        self.ahead &= living
+        self.doubted &= living
 
-    def note_changed(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self and self[name].standing == "alike":
-                self[name].standing = "ahead"
+    def note_bound(self, name: str, standing: Standing, variables: Mapping[str, Any]) -> None:
+        """The cores have assigned it, and so later than the notebook. A large value is not read just for this."""
+        variable = self.setdefault(name, Variable(standing, False))
+        variable.standing, variable.is_reassigned = standing, False
+        variable.identity = Identity(variables[name]) if name in variables else None
+        variable.digest = Digests().of(variables[name], lambda _: None) if _is_single(name, variables) else None
 
-    def note_assigned(self, names: Iterable[str]) -> None:
-        for name in self.keys() & names:
-            self[name].is_reassigned = True
+    def is_only_theirs(self, name: str) -> bool:
+        """Whether the cores have a value for it that the notebook lacks."""
+        return self[name].standing != "alike" or not self.ahead.isdisjoint(self[name].leads)
+
+
+def _is_single(name: str, variables: Mapping[str, Any]) -> bool:
+    return name in variables and type(variables[name]) in ATOMS
 
 
 class Update:
-    """Works out, while one cell's inputs are pickled, which of the cores' variables it reaches and what they lack."""
+    """Works out, while one cell's inputs are pickled, what it reaches on the cores and what they lack of that."""
 
-    def __init__(self, mirror: Mirror, variables: Mapping[str, Any], hidden: Container[str]) -> None:
-        self._mirror, self._variables, self._hidden = mirror, variables, hidden
-        self._digests = Digests()
-        self._changes: dict[str, list[Patch] | None] = {}
-        self._owners: dict[int, list[str]] | None = None
-        # The cores' variables that stay, and that the cell may use.
+    def __init__(
+        self, mirror: Mirror, variables: Mapping[str, Any], hidden: Container[str], forced: Container[str] = ()
+    ) -> None:
+        """The notebook's values of the variables that are `forced` replace all that the cores have made of them."""
+        self.mirror, self._variables, self._hidden, self._forced = mirror, variables, hidden, forced
+        self._digests, self._keys = Digests(), mirror.keys_by_id()
+        # By key: the patch that it needs, if any, and for each of its parts, the keys in that.
+        self._compared: dict[int, tuple[Patch | None, dict[Any, list[int]]]] = {}
+        self._verdicts: dict[str, bool] = {}
+        # The cores' variables that stay and that the cell may use, and by key, the objects, each with a variable.
         self.reached: set[str] = set()
-        self.patched: set[str] = set()
+        self.objects: dict[int, str] = {}
+        self.patches: list[Patch] = []
         # What the reached ones have made necessary: names to look at, and patches to send.
         self.pending: deque[str | Patch] = deque()
+        # The objects that are sent for the first time, by their new keys.
+        self.sent: dict[int, Any] = {}
 
-    def _changes_of(self, name: str) -> list[Patch] | None:
-        """None if the notebook's value must replace the cores'."""
-        if name not in self._changes:
-            known, value = self._mirror[name], self._variables[name]
-            changes = None
-            if not known.is_rebound(value):
-                changes = known.outline.changes(value, self._digests) if known.outline else []
-            if changes and (known.standing == "theirs" or (is_array(value) and not self._is_held(name))):
-                changes = None  # a new array is shared by the cores, and a patched one is not
-            self._changes[name] = changes
-        return self._changes[name]
+    def _digest(self, value: Any) -> tuple[Any, list[int]]:
+        """With the keys in it."""
+        met: list[int] = []
 
-    def _is_held(self, name: str) -> bool:
-        return any(name in known.leads for other, known in self._mirror.items() if other != name)
+        def key_of(part: Any) -> int | None:
+            met.extend([key] if (key := self._keys.get(id(part))) is not None else [])
+            return key
 
-    def is_newer(self, name: str) -> bool:
-        """Whether the notebook's value has to be sent whole."""
-        if name not in self._variables or name in self._hidden:
-            return False
-        return name not in self._mirror or self._changes_of(name) is None
+        return self._digests.of(value, key_of), met
+
+    def _compare(self, key: int) -> tuple[Patch | None, dict[Any, list[int]]]:
+        if key not in self._compared:
+            value, mirror = self.mirror.objects.get(key), self.mirror
+            parts, old = parts_of(value), mirror.digests.get(key, {})
+            now, written = {name: self._digest(part) for name, part in parts.items()}, mirror.written.get(key, set())
+            changed = {
+                name: part
+                for name, part in parts.items()
+                if now[name][0] != old.get(name, self) or name in written or EVERY_PART in written
+            }
+            removed = [name for name in {*old, *written} - {EVERY_PART} if name not in parts]
+            removed += ["items"] * (EVERY_PART in written and ORDER in parts)
+            patch = Patch(key, changed, removed) if changed or removed else None
+            self._compared[key] = patch, {name: met for name, (_, met) in now.items()}
+        return self._compared[key]
+
+    def closure(self, keys: Iterable[int], known: Container[int] = ()) -> Iterator[int]:
+        """These, and all that they hold in the notebook."""
+        pending, seen = list(keys), set()
+        while pending:
+            if (value := self.mirror.objects.get(pending.pop())) is None or id(value) not in self._keys:
+                continue
+            if (key := self._keys[id(value)]) not in seen and key not in known:
+                seen.add(key)
+                yield key
+                pending += (inner for met in self._compare(key)[1].values() for inner in met)
+
+    def keys_in(self, value: Any) -> list[int]:
+        return self._digest(unwrapped(value))[1]
+
+    def _reach(self, keys: Iterable[int], name: str) -> None:
+        for key in list(self.closure(keys, self.objects)):
+            self.objects[key], value = name, self.mirror.objects.get(key)
+            if patch := self._patch_for(key):
+                self.patches.append(patch)
+                self.pending.append(patch)
+            if isinstance(value, FunctionType) and is_definition(value):
+                self.pending += global_reads(value.__code__)
+
+    def _patch_for(self, key: int) -> Patch | None:
+        """An object that the notebook has changed gets its place back, if the cores have put another there."""
+        patch, inner = self._compare(key)
+        if key not in self.mirror.ahead:
+            return patch
+        parts, relinked = parts_of(self.mirror.objects.get(key)), {}
+        for name, keys in inner.items():
+            if self._keys.get(id(parts[name])) in keys and self._compare(keys[0])[0]:
+                relinked[name] = parts[name]
+        return (
+            Patch(key, {**relinked, **(patch.parts if patch else {})}, patch.removed if patch else [])
+            if relinked
+            else patch
+        )
 
     def is_replaced(self, name: str) -> bool:
-        """As `is_newer`, but a large value is not read for it."""
+        """Whether the notebook has given the name another value. A large one is not read for this."""
         if name not in self._variables or name in self._hidden:
             return False
-        value = self._variables[name]
-        return self.is_newer(name) if type(value) in ATOMS else self._mirror[name].is_rebound(value)
+        known, value = self.mirror.get(name), self._variables[name]
+        if (
+            not known
+            or known.is_reassigned
+            or name in self._forced
+            or not (known.identity and known.identity.is_of(value))
+        ):
+            return True
+        return (
+            known.digest is not None
+            and not known.identity.is_certain
+            and self._digest(unwrapped(value))[0] != known.digest
+        )
+
+    def is_newer(self, name: str) -> bool:
+        """Whether the notebook's value has to be sent."""
+        if name not in self._verdicts:
+            self._verdicts[name] = self.is_replaced(name) or self._is_changed_and_sent(name)
+        return self._verdicts[name]
+
+    def _is_changed_and_sent(self, name: str) -> bool:
+        if name not in self._variables or name in self._hidden:
+            return False
+        known, value = self.mirror[name], unwrapped(self._variables[name])
+        key = self._keys.get(id(value))
+        if key is None:  # the cores no longer have that object, or it cannot change
+            return known.digest is not None and self._digest(value)[0] != known.digest
+        if known.standing != "alike":
+            return any(self._compare(inner)[0] for inner in self.closure([key]))
+        is_large = (is_array(value) or is_tensor(value)) and value.nbytes >= _WORTH_SHARING
+        if not (is_large and key not in self.objects and self._compare(key)[0] and not self._is_held(name)):
+            return False
+        for inner in list(self.closure([key])):
+            del self._keys[id(self.mirror.objects.get(inner))]
+        return True
+
+    def _is_held(self, name: str) -> bool:
+        return any(name in known.leads for other, known in self.mirror.items() if other != name)
 
     def use(self, name: str) -> bool:
-        """For a name that the cell may read. Returns whether it has to be sent whole."""
+        """For a name that the cell may read. Returns whether it has to be sent."""
         if self.is_newer(name):
             return True
-        if name in self._mirror and name not in self.reached:
+        if name in self.mirror and name not in self.reached:
             self.reached.add(name)
-            patches = self._changes.get(name) or []
-            self.patched.update([name] if patches else [])
-            self.pending += [*patches, *sorted(self._mirror[name].leads)]
+            known = self.mirror[name]
+            self.pending += sorted(lead for lead in known.leads if isinstance(lead, str))
+            self._reach((lead for lead in known.leads if isinstance(lead, int)), name)
+            if known.standing == "alike" and name in self._variables and type(self._variables[name]) not in ATOMS:
+                self._reach(self.keys_in(self._variables[name]), name)
         return False
 
-    def path_to(self, value: Any) -> Path | None:
-        """Where the cores have a copy of it already."""
-        if self._owners is None:
-            self._owners = {}
-            for name, known in self._mirror.items():
-                for key in known.outline.ids() if known.outline and known.standing != "theirs" else ():
-                    self._owners.setdefault(key, []).append(name)
-        for name in self._owners.get(id(value), ()) if type(value) not in ATOMS else ():
-            known = self._mirror[name]
-            if known.outline and (path := known.outline.path_to(value)):
-                is_bound = name in self._variables and (len(path) > 1 or unwrapped(self._variables[name]) is value)
-                # Data that a cell has made is core 0's in the notebook, and may be another on each core.
-                is_same_on_all = known.is_given or len(path) > 1 or is_trained(value) or is_definition(value)
-                if is_bound and is_same_on_all and not self.use(name):
-                    return path
-        return None
+    def key_for(self, value: Any, name: str) -> int | None:
+        """For an object that is about to be pickled, if the cores have a copy of it already."""
+        if (key := self._keys.get(id(value))) is not None:
+            self._reach([key], name)
+        return key
+
+    def note_sent(self, values: Mapping[str, Any], pickled: Container[int]) -> dict[int, Any]:
+        """Returns the objects that the cores get for the first time, each under one new key."""
+        roots: dict[Any, Any] = {**values, **{patch.key: self.mirror.objects.get(patch.key) for patch in self.patches}}
+        found = new_objects(roots, self._keys, os.urandom(8).hex())
+        self.sent = dict({id(value): (key, value) for key, value in found.items() if id(value) in pickled}.values())
+        return self.sent

@@ -1,4 +1,4 @@
-"""Finds which parts of a variable the notebook has changed, and makes the same change to a core's copy.
+"""Finds which parts of an object the notebook has changed, and makes the same change to a core's copy.
 
 A change goes in place, since a core's optimizer or loader holds that very copy. And it goes part by part: after
 `model.eval()` in the notebook, the weights on the cores stay as they are.
@@ -9,32 +9,33 @@ import pickle
 import sys
 import weakref
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tpu_magic.transfer import patches
-from tpu_magic.transfer.models import ATOMS, is_model, is_optimizer, is_scheduler, is_trained, unwrapped
+from tpu_magic.transfer.models import ATOMS, is_model, is_optimizer, is_scheduler
 from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
-from tpu_magic.transfer.paths import Path, is_definition, trained_parts
-from tpu_magic.transfer.pickling import Pickler, supplied
+from tpu_magic.transfer.paths import LONGEST_ENTERED, is_definition
+from tpu_magic.transfer.pickling import Pickler, bytes_of, layout_of
+from tpu_magic.transfer.remote import is_remote
 from tpu_magic.transfer.results import is_code
 
-# The one part of an object that can only be replaced.
-WHOLE = "<whole>"
+# The one part of an object that has no others, and the order of a dict's keys. A dict's other parts are `(key,)`.
+WHOLE, ORDER = "<whole>", "<order>"
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
 class Patch(NamedTuple):
-    """New values for some parts of one object."""
+    """New values for some parts of the object that has this key."""
 
-    path: Path
-    parts: dict[str, Any]
-    removed: list[str]
+    key: int
+    parts: dict[Any, Any]
+    removed: list[Any]
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
 
@@ -55,20 +56,55 @@ def _is_all_in_its_attributes(value: Any) -> bool:
     return bool(kind.__dictoffset__) and not (pickles_itself or is_container or has_slots)
 
 
-def _parts_of(value: Any) -> dict[str, Any]:
+def _is_storage(value: Any) -> bool:
+    return type(value).__name__ == "UntypedStorage"
+
+
+def _is_keyed(value: Any) -> bool:
+    is_short = type(value) in (dict, OrderedDict, defaultdict, Counter) and len(value) <= LONGEST_ENTERED
+    return is_short and ATOMS.issuperset(map(type, value))
+
+
+def parts_of(value: Any) -> dict[Any, Any]:
     if is_definition(value):
         return {name: part for name, part in patches.definition_state(value).items() if name != "__module__"}
-    if is_code(value):
+    if is_code(value) or is_remote(value):
         return {}
-    if _is_tensor(value):
+    if is_tensor(value):
         return {"data": value.detach(), "requires_grad": value.requires_grad}
-    if is_array(value) and not value.dtype.hasobject:
-        return {"data": value.view(), WHOLE: (value.shape, value.dtype)}
+    if _is_storage(value):
+        return {"bytes": bytes_of(value)}
+    if is_array(value):
+        return {"data": _Values(value)}
+    if _is_keyed(value):
+        return {**{(key,): item for key, item in value.items()}, ORDER: list(value)}
     if recipe := patches.container_recipe(value):
         return {"items": recipe.state}
     if is_optimizer(value):
         return dict(value.__getstate__())
-    return dict(vars(value)) if _is_all_in_its_attributes(value) else {WHOLE: value}
+    return dict(vars(value)) if _is_all_in_its_attributes(value) else {WHOLE: _Itself(value)}
+
+
+class _Values:
+    """Pickles as a copy of an array that would otherwise go by its key."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return (self._array if self._array.flags.forc else self._array.copy()).__reduce_ex__(5)
+
+
+class _Itself:
+    """Pickles as the recipe of an object that would otherwise go by its key."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reduced = self._value.__reduce_ex__(5)
+        recipe = patches.Recipe("sealed", str, ()) if isinstance(reduced, str) else patches.object_recipe(reduced)
+        return tuple, ((recipe.kind, recipe.state, recipe.arguments),)
 
 
 class Digests(Packed):
@@ -79,15 +115,17 @@ class Digests(Packed):
         self._sum = 0
         self._buffers: dict[tuple[int, int], tuple[memoryview, int]] = {}
 
-    def of(self, value: Any, named: Callable[[int], bool]) -> Any:
-        """The objects that are `named` count only by which they are."""
+    def of(self, value: Any, key_of: Callable[[Any], int | None]) -> Any:
+        """The objects that have a key count only by that."""
         if type(value) in (bool, int, type(None)):
             return type(value), value
+        if (key := key_of(value)) is not None:
+            return "key", key
         if type(value) in (dict, OrderedDict, set) and not value:  # a layer has a dozen
             return type(value)
         self._sum = 0
         try:
-            _Digester(self, named).dump(value)
+            _Digester(self, key_of).dump(value)
         except Exception:  # whatever the objects' own methods raise
             return None
         return self._sum
@@ -109,13 +147,25 @@ class Digests(Packed):
 class _Digester(Pickler):
     """A function or class counts by which one it is. What it reads are variables of their own."""
 
-    def __init__(self, target: Digests, named: Callable[[int], bool]) -> None:
+    def __init__(self, target: Digests, key_of: Callable[[Any], int | None]) -> None:
         super().__init__(target, {}, share_globals=False)
-        self._named = named
+        self._key_of = key_of
+
+    def persistent_id(self, value: Any) -> Any:
+        return None if type(value) in ATOMS else self._key_of(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if is_definition(value) or (self._named(id(value)) and (_is_tensor(value) or is_trained(value))):
-            return supplied, (id(value),)
+        if is_definition(value):
+            return int, (id(value),)
+        if (
+            is_tensor(value)
+            and value.layout == sys.modules["torch"].strided
+            and value.is_cpu
+            and not value.is_quantized
+        ):
+            # With its version, since loading the values that it has must undo what the cores have made of it.
+            version, storage = 0 if value.is_inference() else value._version, value.untyped_storage()
+            return tuple, ((version, *layout_of(value), self._key_of(storage), pickle.PickleBuffer(bytes_of(storage))),)
         return super().reducer_override(value)
 
 
@@ -139,73 +189,58 @@ class Identity:
         return type(value) is self._type and (type(value) in ATOMS or id(value) == self._id)
 
 
-class _Node(NamedTuple):
-    """One object of an outline, and a digest of each of its parts."""
-
-    path: Path
-    identity: Identity
-    digests: dict[str, Any]
-
-
-class Outline:
-    """A variable's value as the cores have it: the object itself, and the layers and weights in it."""
-
-    def __init__(self, name: str, value: Any, digests: Digests) -> None:
-        self._name = name
-        objects = self._objects(value)
-        self._nodes = {
-            key: _Node(
-                path, Identity(part), {k: digests.of(v, objects.__contains__) for k, v in _parts_of(part).items()}
-            )
-            for key, (path, part) in objects.items()
-        }
-
-    def _objects(self, value: Any) -> dict[int, tuple[Path, Any]]:
-        found = [((self._name,), unwrapped(value)), *trained_parts(self._name, value)]
-        return {id(part): (path, part) for path, part in found}
-
-    def ids(self) -> list[int]:
-        return list(self._nodes)
-
-    def path_to(self, value: Any) -> Path | None:
-        node = self._nodes.get(id(value))
-        return node.path if node and node.identity.is_of(value) else None
-
-    def changes(self, value: Any, digests: Digests) -> list[Patch] | None:
-        """None if the cores' copy cannot be brought up to date in place."""
-        objects, found = self._objects(value), []
-        for key, (path, part) in objects.items():
-            node = next(iter(self._nodes.values())) if len(path) == 1 else self._nodes.get(key)
-            if node and (len(path) == 1 or node.identity.is_of(part)):
-                parts = _parts_of(part)
-                now = {name: digests.of(item, objects.__contains__) for name, item in parts.items()}
-                changed = {name: item for name, item in parts.items() if now[name] != node.digests.get(name, self)}
-                if WHOLE in changed:
-                    return None
-                if (removed := [name for name in node.digests if name not in parts]) or changed:
-                    found.append(Patch(node.path, changed, removed))
-        return found
-
-
 def apply_patch(target: Any, patch: Patch) -> None:
-    """On a core."""
+    """On a core. Raises TypeError if its copy cannot take the change."""
     parts = patch.parts
     if is_definition(target):
         state = {**patches.definition_state(target), **parts}
         patches.fill("definition", target, {name: part for name, part in state.items() if name not in patch.removed})
-    elif _is_tensor(target):
+    elif is_tensor(target):
         _patch_tensor(target, parts.get("data"))
         target.requires_grad = parts.get("requires_grad", target.requires_grad)
+    elif _is_storage(target):
+        if target.nbytes() != len(parts["bytes"]):
+            raise TypeError("its size has changed")
+        _patch_array(bytes_of(target), parts["bytes"])
     elif is_array(target):
-        # A page that is written to becomes this core's own.
-        differs = target != parts["data"]
-        target[differs] = parts["data"][differs]
-    elif patches.container_recipe(target):
+        _patch_array(target, parts["data"])
+    elif "items" in parts and patches.container_recipe(target):
         patches.fill("items", target, parts["items"])
+    elif WHOLE in parts:
+        kind, state, _ = parts[WHOLE]
+        if kind != "object":
+            raise TypeError(f"a {type(target).__name__} cannot be changed in place")
+        patches.fill("object", target, state)
+    elif isinstance(target, dict):
+        _patch_dict(target, patch)
     else:
         vars(target).update(parts)
         for name in patch.removed:
             vars(target).pop(name, None)
+
+
+def _patch_dict(target: Any, patch: Patch) -> None:
+    if "items" in patch.removed:
+        target.clear()
+    for name in patch.removed:
+        if type(name) is tuple:
+            target.pop(name[0], None)
+    for name, value in patch.parts.items():
+        if name != ORDER:
+            target[name[0]] = value
+    if order := patch.parts.get(ORDER):
+        for key in dict.fromkeys([*(key for key in order if key in target), *target]):
+            target[key] = target.pop(key)
+
+
+def _patch_array(target: Any, data: Any) -> None:
+    if (target.shape, target.dtype) != (data.shape, data.dtype):
+        raise TypeError("its shape or type has changed")
+    # A page that is written to becomes this core's own.
+    numpy = sys.modules["numpy"]
+    differs = numpy.ones(target.shape, bool) if target.dtype.hasobject else target != data
+    if differs.any():  # a view that cannot be written may have had it from its base
+        numpy.copyto(target, data, where=differs)
 
 
 def _patch_tensor(target: Any, data: Any) -> None:
@@ -216,3 +251,8 @@ def _patch_tensor(target: Any, data: Any) -> None:
     else:  # it keeps its sharding
         with sys.modules["torch"].no_grad():
             target.copy_(data)
+
+
+def in_order(patch: Patch) -> bool:
+    """A storage's comes before those of the tensors over it."""
+    return "bytes" not in patch.parts

@@ -29,6 +29,10 @@ def is_trial(kind: type) -> bool:
     return ("optuna", "Trial") in _lineage(kind)
 
 
+def is_remote(value: Any) -> bool:
+    return bool(tracker_attributes(type(value))) or is_trial(type(value))
+
+
 def trial_key(trial: Any) -> Hashable:
     return trial.study.study_name, trial.number
 

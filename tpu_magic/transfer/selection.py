@@ -19,6 +19,7 @@ from tpu_magic.transfer.store import Entry, Role, as_variable, is_users, variabl
 _ORDER: tuple[Role, ...] = ("trained", "model", "data", "changed", "deleted", "other")
 # How many objects of a result are searched for a model.
 _SEARCHED = 20_000
+_MOST_CHANGED = 100_000
 
 
 class _Item(NamedTuple):
@@ -43,10 +44,10 @@ class Selection:
         self.namespace, self.given, self._rules = namespace, {*received.values, *rules.deletable}, rules
         self._carried = carried
         if carried:
-            self._before, self.baseline, self.paths = carried.before, carried.baseline, carried.paths
+            self._before, self.baseline, self.keys = carried.before, carried.baseline, carried.keys
             self.given |= carried.inputs & namespace.keys()
         else:
-            self._before, self.paths = dict(namespace), {}
+            self._before, self.keys = dict(namespace), {}
             self.baseline = Baseline(received.values, received.nodes(), namespace, received.is_written)
         # What a spawned function has made, and could not pass on to the cell.
         self.lost_on_cores: dict[str, str] = {}
@@ -112,7 +113,7 @@ class Selection:
                 role: Role = "trained" if root.is_trained else "changed"
                 kind = f"{type(root.value).__module__}.{type(root.value).__name__}"
                 changed = [node for node in root.nodes if writer.context.changes.group_of.get(node) == group]
-                entry = Entry(root.names, role, kind, is_wanted, binds, group=group, changed=changed[:_SEARCHED])
+                entry = Entry(root.names, role, kind, is_wanted, binds, group=group, changed=changed[:_MOST_CHANGED])
                 yield _Item(entry, root.value, root)
 
     def _new_values(self, changed: set[str]) -> Iterator[_Item]:

@@ -43,7 +43,7 @@ class Entry:
     # The notebook's objects that it names, and by entry, the objects that it takes from earlier ones.
     nodes: list[int] = field(default_factory=list)
     borrows: list[tuple[int, int]] = field(default_factory=list)
-    # Of a changed input: some of the objects that it was made of, to find who else holds them.
+    # Of a changed input: the objects that it was made of, for kept cores.
     changed: list[int] = field(default_factory=list)
     # For the objects of a checkpoint: the keyword under which that has its state.
     keyword: str = ""

@@ -7,6 +7,7 @@ import time
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.job import RETURN_VALUE
+from tpu_magic.transfer.carried import SharedObjects
 from tpu_magic.worker.agent import count_compiles_from_here
 from tpu_magic.worker.core import conclude, run_user_code
 from tpu_magic.worker.delivery import Delivery
@@ -24,6 +25,8 @@ def run_cells(seat: Seat) -> None:
         seat.emit(_run_and_stay(seat))
         _wait_for_the_others(seat)
         seat.state(Delivery).let_go()
+        if seat.rank:
+            seat.state(SharedObjects).promise()
         seat.state(Parcels).release_unused()
         if not seat.shared.receive_cell():
             return

@@ -73,10 +73,10 @@ class Delivery:
         return Manifest(core=core, step=steps, is_mid_step=bool(seat.slot[b.IN_STEP]))
 
     def _announce(self, manifest: Manifest, disk: list[Sink], *, is_hollow: bool = False) -> None:
-        known = self.selection.paths if self.selection else {}
-        paths = {number: known[number] for number in (manifest.numbers() if known else ()) if number in known}
+        known = self.selection.keys if self.selection else {}
+        keys = {number: known[number] for number in (manifest.numbers() if known else ()) if number in known}
         secrets = {gap: secret for sink in disk for gap, secret in sink.taken_out.items()}
-        self._seat.emit(e.ResultsWritten(manifest.as_json(), is_hollow, paths, secrets))
+        self._seat.emit(e.ResultsWritten(manifest.as_json(), is_hollow, keys, secrets))
 
     def deliver(self, *, locals_too: list[dict[str, Any]] | None = None) -> None:
         """`locals_too` is for a rescue: the models among those variables come as well."""

@@ -11,7 +11,7 @@ from typing import Any
 from tpu_magic.protocol import board as b
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.job import Program
-from tpu_magic.transfer.carried import Carried
+from tpu_magic.transfer.carried import Carried, SharedObjects
 from tpu_magic.transfer.inputs import load_inputs
 from tpu_magic.transfer.leads import find_leads
 from tpu_magic.transfer.models import is_model
@@ -80,17 +80,23 @@ class LoadedProgram:
             namespace.update({"tpu": tpu, "display": display, "get_ipython": _no_ipython, **namespace})
         else:
             namespace["__file__"] = program.filename
-        parcels, runtime = seat.state(Parcels), seat.runtime
-        received = load_inputs(parcels.open_newest(), namespace, lambda model: runtime.replicate(model, 1))
+        parcels, runtime, shared = seat.state(Parcels), seat.runtime, seat.state(SharedObjects)
+        received = load_inputs(
+            parcels.open_newest(), namespace, shared.table.get, lambda model: runtime.replicate(model, 1)
+        )
         for name in sequel.outdated - received.values.keys() if sequel else ():
             namespace.pop(name, None)
         # The cell never reads these. That one is gone afterwards shows that its `del` was reached.
         self._placeholders = dict.fromkeys(rules.deletable - namespace.keys(), object())
         namespace.update(self._placeholders)
         self._used = {*received.values, *(sequel.reached if sequel else ())}
+        self._shared_keys = [*received.shared, *(sequel.objects if sequel else ())]
+        shared.begin_cell(received.shared, namespace, sequel.assigned - self._used if sequel else ())
         self._selection: Selection | None = None
         if rules.folder:
-            carried = Carried(namespace, received, sequel, parcels.is_written, runtime.revision) if sequel else None
+            carried = (
+                Carried(namespace, received, sequel, shared, parcels.is_written, runtime.revision) if sequel else None
+            )
             self._selection = Selection(namespace, received, rules, carried)
             seat.state(Delivery).expect(self._selection)
         self._last_value: Any = None
@@ -103,9 +109,13 @@ class LoadedProgram:
             if namespace.get(name) is placeholder:
                 del namespace[name]
         bound = frozenset(filter(is_users, self._selection.bound() if self._selection else ()))
-        leads = find_leads(namespace, (bound | self._used) & namespace.keys()) if self._seat.rank == 0 else {}
+        seat, shared, names = self._seat, self._seat.state(SharedObjects), (bound | self._used) & namespace.keys()
+        shared.add_new({name: namespace[name] for name in names}, self._shared_keys, seat.cell.run_id)
+        leads = find_leads(namespace, names, shared.keys_by_id()) if seat.rank == 0 else {}
         self._selection = self._last_value = None  # a traceback may hold this object
-        return e.CellEnded(frozenset(namespace), bound, leads)
+        if seat.rank == 0:  # it has given its results, and its objects are the ones that count
+            seat.state(Delivery).let_go()
+        return e.CellEnded(frozenset(namespace), bound, leads, shared.promise())
 
     def run(self) -> None:
         statements, last = _compile(self._seat.cell.program)

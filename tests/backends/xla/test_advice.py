@@ -37,7 +37,7 @@ def test_a_clean_loop_gets_no_warning_and_a_split_of_its_time(kernel, layout, af
         ("host-sync", {"after": "text = f'{loss:.2f}'", "layout": "1"}, "line 10:"),
         ("straggler", {"after": "time.sleep(0.25 * tpu.rank)"}, "core 1 needs"),
         ("straggler", {"after": "torch_xla.sync(); model.bias.item(); time.sleep(0.25 * tpu.rank)"}, "core 1 needs"),
-        ("nan-loss", {"before": "x = x * (torch.nan if step > 2 else 2.0)"}, "The loss was first nan at step 4."),
+        ("nan-loss", {"after": "tpu.log(loss=torch.nan if step > 2 else 2.0)"}, "The loss was first nan at step 4."),
     ],
 )
 def test_each_warning_comes_once_with_its_line(kernel, code, change, said):
@@ -89,14 +89,14 @@ seen = tpu.gather([step(torch.ones(2).to(tpu.device) * tpu.rank) for _ in range(
 def test_an_optimizer_from_the_notebook_trains_or_is_reported(kernel, move, trains):
     kernel.run("model = nn.Linear(2, 1)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)")
     before = kernel.value("model.bias.item()")
-    kernel.run(f"""%%tpu_train
+    kernel.attempt(f"""%%tpu_train
 {move}
 for x in tpu.loader(torch.ones(8, 2), 1):
     model(x).sum().backward()
     xm.optimizer_step(optimizer)
 """)
     assert (kernel.value("model.bias.item()") != before) == trains
-    assert list(kernel.warnings()) == ([] if trains else ["optimizer-detached"])
+    assert kernel.last("run.diagnosis and run.diagnosis.code") == (None if trains else "optimizer-detached")
 
 
 def test_a_sharded_model_has_not_diverged(kernel):

@@ -1,13 +1,13 @@
-"""The notebook's objects that a run's results refer to, held so that `del` still frees them."""
+"""A table of the user's objects that holds them so that `del` still frees them."""
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 
 class Originals:
-    """The notebook's objects that results refer to, held only while the notebook has them."""
+    """Objects by key, each held only while something else has it too."""
 
     def __init__(self) -> None:
         self._weak: dict[Any, weakref.ref[Any]] = {}
@@ -33,14 +33,30 @@ class Originals:
             return value
         return self._strong[self._ids[key]][0] if key in self._ids else None
 
+    def living(self) -> dict[Any, Any]:
+        found = {key: self.get(key) for key in (*self._weak, *self._ids)}
+        return {key: value for key, value in found.items() if value is not None}
+
+    def keep_only(self, keys: Container[Any]) -> None:
+        kept = {key: value for key, value in self.living().items() if key in keys}
+        self._weak, self._strong, self._ids = {}, {}, {}
+        self.update(kept)
+
+    def forget(self, value: Any) -> None:
+        """One that it holds strongly."""
+        for key in self._strong.pop(id(value), (None, ()))[1]:
+            self._ids.pop(key, None)
+
     def held(self) -> set[int]:
         return set(self._strong)
 
     def let_go(self, holders: Mapping[int, int]) -> None:
         """Drops what nobody else has. `holders` says by id how many tables like this one hold it."""
-        for identity in list(self._strong):
-            # One more is getrefcount's own argument.
-            if sys.getrefcount(self._strong[identity][0]) <= holders.get(identity, 1) + 1:
-                for key in self._strong.pop(identity)[1]:
-                    if self._ids.get(key) == identity:
-                        del self._ids[key]
+        count = None
+        while count != (count := len(self._strong)):  # one that is dropped may have been the last to hold another
+            for identity in list(self._strong):
+                # One more is getrefcount's own argument.
+                if sys.getrefcount(self._strong[identity][0]) <= holders.get(identity, 1) + 1:
+                    for key in self._strong.pop(identity)[1]:
+                        if self._ids.get(key) == identity:
+                            del self._ids[key]
