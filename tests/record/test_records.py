@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import stat
 
@@ -107,6 +108,7 @@ def test_records_are_bounded_and_named_checkpoints_stay(kernel):
     newest = home / "runs" / kernel.last("run.id")
     assert sum(path.stat().st_size for path in newest.iterdir()) < 2 * 1.1 * 2**20
     assert " 39999\n" in kernel.run("%tpu_runs last").summary
+    shutil.rmtree(oldest / "results")  # a record stays for as long as those do
     prune(newest, most_runs=1)
     assert newest.exists() and not oldest.exists() and list(home.glob("checkpoints/mine/*.pt"))
 

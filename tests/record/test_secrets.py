@@ -1,13 +1,19 @@
+import collections
+import functools
 import random
 import string
 import subprocess
+import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpu_magic.ipython.variables import restore_variables, save_variables
 from tpu_magic.masking import Masker
 from tpu_magic.record.logs import Logs
+from tpu_magic.transfer.secret_filter import SecretFilter
+from tpu_magic.transfer.secret_search import find_secrets
 
 FORMS = [
     "run --hub_token {0} --epochs 3",
@@ -97,3 +103,84 @@ def test_git_sees_nothing_of_ours(kernel, home):
     kernel.run(f"os.environ['TPU_MAGIC_HOME'] = {home!r}")
     kernel.run("%%tpu_train --name a\ntpu.checkpoint(1)")
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=kernel.directory) == b"?? mine.py\n"
+
+
+def files_with(kernel, secret):
+    forms = [secret.encode(), secret.encode("utf-32-le")]
+    files = (path for path in kernel.directory.rglob("*") if path.is_file() and path.name != "vault")
+    return [path.name for path in files if any(form in path.read_bytes() for form in forms)]
+
+
+SECRET = "qZ7vTn3kLw9xRb"
+HOLDERS = f"""
+HF_TOKEN = open("vault").read()
+class CFG: lr, hub = 0.1, HF_TOKEN
+def by_default(value=HF_TOKEN): return value
+def in_the_code(api_key="{SECRET}"): return api_key
+class Net(nn.Linear): key = HF_TOKEN
+config = {{"lr": 0.1, "hub": {{"address": f"Bearer {{HF_TOKEN}}"}}, "texts": np.array([HF_TOKEN])}}
+"""
+USING = """%%tpu_train --name a
+model, config["lr"], CFG.lr, made = Net(1, 1), config["lr"] * 2, 0.2, [by_default(), in_the_code().encode()]
+table = np.array([HF_TOKEN] * 9000)
+for epoch in tpu.epochs(EPOCHS, model=model, hub=config["hub"]):
+    made.append(CFG.hub)
+"""
+ALL_BACK = "{CFG.hub, model.key, config['hub']['address'][7:], made[0], made[1].decode(), made[2], str(table[-1])}"
+
+
+def test_no_result_or_checkpoint_has_a_secret_and_the_notebook_has_them_all(kernel, new_kernel):
+    (kernel.directory / "vault").write_text(SECRET)
+    kernel.run(HOLDERS)
+    for epochs in ("1", "2"):
+        kernel.run(USING.replace("EPOCHS", epochs))
+        assert kernel.value(ALL_BACK) == {SECRET} and files_with(kernel, SECRET) == []
+    other, run = new_kernel(), kernel.last("run.id")
+    assert "asterisks in place of: HF_TOKEN" in other.run(f"%tpu_runs {run} --restore").stdout
+    assert other.value("made[0], config['lr']") == ("*" * len(SECRET), 0.4)
+    other.run(f"HF_TOKEN = open('vault').read()\n%tpu_runs {run} --restore made,table")
+    assert other.value("made[0], str(table[0])") == (SECRET, SECRET)
+
+
+def test_an_ordinary_word_under_a_doubtful_name_is_stored_as_it_is(kernel):
+    kernel.run("sort_key, token, mask_token = 'weight', 'Washington', '[MASK]'")
+    kernel.run("%%tpu_train\nmodel, words = nn.Linear(1, 1), [sort_key, token, mask_token]")
+    assert kernel.last("run.results.manifest.gaps") == []
+
+
+def test_saved_variables_have_no_secret(tmp_path):
+    variables = {"HF_TOKEN": SECRET, "config": {"lr": 1, "hub": SECRET}}
+    carried = save_variables(path := tmp_path / "a.variables", variables, (), SecretFilter(find_secrets(variables, [])))
+    assert list(carried.left) == ["HF_TOKEN"] and SECRET.encode() not in path.read_bytes()
+    assert restore_variables(path, restored := {}).masked == ["config"] and restored["config"]["lr"] == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "source"),
+    [
+        ({"cfg": {"hub": [{"token": SECRET}]}}, ""),
+        ({"API_KEY": SECRET.encode()}, ""),
+        ({"args": types.SimpleNamespace(hub=collections.namedtuple("Hub", "password")(SECRET))}, ""),
+        ({"login": functools.partial(print, api_key=SECRET)}, ""),
+        ({"value": SECRET}, "value = UserSecretsClient().get_secret('HF')"),
+    ],
+)
+def test_a_secret_is_found_wherever_it_lies(variables, source):
+    assert list(find_secrets(variables, [source])) == [SECRET]
+
+
+def test_a_kernel_that_is_killed_leaves_no_secret_in_a_log(new_kernel):
+    kernel, by_form = new_kernel(), "hf_" + "aB3" * 11
+    (kernel.directory / "vault").write_text(f"{SECRET} {by_form}")
+    kernel.run("%tpu_setup --device cpu --cores 1")
+    kernel.start("""%%tpu_train
+import time
+def work():
+    cfg = {"hub": {"token": open("vault").read().split()[0]}}
+    print(cfg["hub"]["token"], open("vault").read().split()[1], "the end")
+    time.sleep(999)
+work()
+""")
+    kernel.until(lambda: files_with(kernel, "[masked] [masked] the end") or files_with(kernel, SECRET))
+    kernel.manager.signal_kernel(9)
+    assert files_with(kernel, SECRET) + files_with(kernel, by_form) == []

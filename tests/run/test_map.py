@@ -1,5 +1,7 @@
 """`tpu_magic.map`."""
 
+import re
+
 import pytest
 from harness import is_alive, until
 
@@ -53,6 +55,18 @@ except tpu_magic.RunError as caught:
     assert kernel.value("tpu_magic.last_run() is not None") and kernel.run("%%tpu_train\npass")
 
 
+def test_one_line_gets_all_values_of_a_map_that_failed_and_it_counts_once(kernel, new_kernel):
+    kernel.fail("%%tpu_train\nmodel = nn.Linear(1, 1)\n1 / 0")
+    failed = kernel.last("run.id")
+    cell = kernel.attempt("out = tpu_magic.map(lambda item: 22 // (22 - item), range(23))")
+    line = re.search("`(%tpu_runs \\S+ --restore)`", cell.traceback)[1]
+    for notebook, error in [(kernel, "ZeroDivisionError"), (new_kernel(), "RunError")]:
+        assert "22 values and 1 exception" in notebook.run(line).stdout
+        assert notebook.value("map_results[:22]") == [22 // (22 - item) for item in range(22)]
+        assert notebook.value("type(map_results[22]).__name__") == error
+    assert "model" in kernel.run(f"%tpu_runs {failed} --restore").stdout
+
+
 def test_each_item_retries_and_resumes_by_itself(kernel):
     kernel.run("""
 def work(item):
@@ -75,6 +89,8 @@ def test_stopping_ends_all_items_and_starts_no_other(kernel, how):
     kernel.manager.interrupt_kernel() if how == "Interrupt" else kernel.click("Stop")
     assert kernel.finish(cell).ename == {"Interrupt": "KeyboardInterrupt", "Stop": "RunError"}[how]
     assert "2 stopped, 3 waiting" in cell.summary and kernel.workers() == []
+    kernel.run(re.search("`map_results`: `(.*)`", cell.summary)[1])
+    assert kernel.value("[error.diagnosis.code for error in map_results]") == ["stopped"] * 5
 
 
 def test_a_kernel_that_dies_leaves_no_item_running(new_kernel):

@@ -189,3 +189,22 @@ def test_the_next_run_turns_the_button_into_its_line(kernel):
     assert kernel.buttons == {}
     kernel.run(re.search(r"`(%tpu_runs .*?)`", cell.displays[0]["text/plain"])[1])
     assert kernel.value("model.weight.item()") == -3
+
+
+@pytest.mark.heavy
+def test_a_rescue_waits_for_a_graph_that_is_being_compiled(kernel):
+    kernel.set_limits(unwind=0.1)
+    cell = kernel.start(f"""%%tpu_train --mode spmd{START}
+x = torch.ones(4, 4, device=tpu.device) * model.weight
+for layer in range(400):
+    x = torch.softmax(x @ x.t(), layer % 2).sin() + x.cumsum(0) / 4
+optimizer.zero_grad()
+(model.weight.sum() + 0 * x.sum()).backward()
+xm.optimizer_step(optimizer)
+open("traced", "w").close()
+torch_xla.sync()
+time.sleep(999)""")
+    kernel.until((kernel.directory / "traced").exists, during=cell)
+    kernel.manager.interrupt_kernel()
+    kernel.finish(cell)
+    assert keep(kernel) == -4

@@ -253,3 +253,17 @@ noted, writer = [], Noting("logs")""")
     for flags in ("--keep", ""):
         keeper.run(f"%%tpu_train {flags}\nwriter.add_scalar('a', 1)")
     assert keeper.value("noted, writer.close()") == ([("a", 1)] * 2, None)
+
+
+def test_what_a_failed_cell_took_out_of_a_container_is_not_put_back(keeper):
+    keeper.run("part = []; whole = {'k': part}")
+    keeper.fail("%%tpu_train --keep\nwhole.pop('k'); part.append(1); 1 / 0")
+    keeper.run("%%tpu_train\ndel part")
+    assert on_cores(keeper, "whole") == {}
+
+
+def test_writing_a_tensor_with_the_values_that_it_has_undoes_a_failed_cell(keeper):
+    keeper.run("counts = torch.zeros(2)")
+    keeper.fail("%%tpu_train --keep\ncounts.add_(1); 1 / 0")
+    keeper.run("counts.zero_()")
+    assert on_cores(keeper, "counts.tolist()") == [0, 0]

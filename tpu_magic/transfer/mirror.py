@@ -15,7 +15,7 @@ from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.models import ATOMS, unwrapped
 from tpu_magic.transfer.originals import Originals
 from tpu_magic.transfer.outline import ORDER, Digests, Identity, Patch, is_array, is_tensor, parts_of
-from tpu_magic.transfer.paths import is_definition, new_objects
+from tpu_magic.transfer.paths import is_definition, new_objects, parts_in
 from tpu_magic.units import MIB
 
 # The name has the same object on both sides; or the cores have assigned it, in a cell that has failed or otherwise.
@@ -77,11 +77,24 @@ class Mirror(dict[str, Variable]):
             variable.digest = digests.of(unwrapped(value), key_of)
 
     def keep_only(self, keys: Container[int]) -> None:
+        """A part that the cores have dropped loses its key, which must not look like a change in the notebook."""
+        holders = self.ahead if any(key not in keys for key in self.objects.living()) else ()
+        known = self.keys_by_id()
+        before = {key: self._digests_now(key, known) for key in holders}
         self.objects.keep_only(keys)
-        living = self.objects.living().keys()
+        known, living = self.keys_by_id(), self.objects.living().keys()
+        for key in before.keys() & living & self.digests.keys():
+            now, old = self._digests_now(key, known), self.digests[key]
+            old.update({name: now[name] for name in old.keys() & now.keys() if old[name] == before[key][name]})
         self.digests = {key: digests for key, digests in self.digests.items() if key in living}
         self.ahead &= living
         self.doubted &= living
+
+    def _digests_now(self, key: int, known: Mapping[int, int]) -> dict[Any, Any]:
+        """Of the parts that may hold another object."""
+        value, digests = self.objects.get(key), Digests()
+        parts = parts_of(value) if value is not None and parts_in(value) else {}
+        return {name: digests.of(part, lambda inner: known.get(id(inner))) for name, part in parts.items()}
 
     def note_bound(self, name: str, standing: Standing, variables: Mapping[str, Any]) -> None:
         """The cores have assigned it, and so later than the notebook. A large value is not read just for this."""
@@ -163,7 +176,7 @@ class Update:
     def _reach(self, keys: Iterable[int], name: str) -> None:
         for key in list(self.closure(keys, self.objects)):
             self.objects[key], value = name, self.mirror.objects.get(key)
-            if patch := self._patch_for(key):
+            for patch in filter(None, (self._patch_for(key), self._patch_for_storage(key))):
                 self.patches.append(patch)
                 self.pending.append(patch)
             if isinstance(value, FunctionType) and is_definition(value):
@@ -183,6 +196,16 @@ class Update:
             if relinked
             else patch
         )
+
+    def _patch_for_storage(self, key: int) -> Patch | None:
+        """A tensor that is written with the values that it had shows this only in its version, not in its storage."""
+        patch, inner = self._compare(key)
+        if not (patch and is_tensor(self.mirror.objects.get(key)) and "data" in patch.parts):
+            return None
+        for storage in inner["data"]:
+            if {key, storage} & self.mirror.ahead and not self._compare(storage)[0]:
+                return Patch(storage, parts_of(self.mirror.objects.get(storage)), [])
+        return None
 
     def is_replaced(self, name: str) -> bool:
         """Whether the notebook has given the name another value. A large one is not read for this."""

@@ -115,19 +115,34 @@ class Orders:
     def _give(self) -> None:
         seat = self._seat
         seat.adopt_thread()
-        # The last step's collective is still pending, and the giver cannot finish it alone.
-        weights = list(filter(seat.runtime.is_on_device, parameters_of(self.optimizer())))
-        with contextlib.suppress(RuntimeError):  # the delivery meets it again, and says so
-            if any(map(seat.runtime.is_pending, weights)):
-                seat.runtime.flush(weights[0].device)
-            if weights:  # on a core that is ahead of a dead or deadlocked one, this never returns
-                min(weights, key=lambda weight: weight.numel()).detach().cpu()
+        # Weights have no values while the core's thread turns their graph into a program, which may take minutes.
+        worked = None
+        while True:
+            is_syncing = seat.slot[b.WAIT] in (b.IN_SYNC, b.IN_READ)
+            if self._read_a_weight() or not is_syncing:
+                break
+            before, worked = worked, time.clock_gettime(time.pthread_getcpuclockid(seat.slot[b.THREAD_IDENT]))
+            seat.slot[b.TICKS] += worked != before
+            time.sleep(_SLEEP_SLICE)
         seat.slot[b.HAS_WEIGHTS] = 1
         seat.state(Shards).post()
         while seat.slot[b.GIVE] != b.GIVE_ALL:
             time.sleep(0.02)
         self.give_all()
         seat.slot[b.GIVE] = b.GIVEN
+
+    def _read_a_weight(self) -> bool:
+        runtime = self._seat.runtime
+        weights = list(filter(runtime.is_on_device, parameters_of(self.optimizer())))
+        try:
+            # The last step's collective is still pending, and the giver cannot finish it alone.
+            if any(map(runtime.is_pending, weights)):
+                runtime.flush(weights[0].device)
+            if weights:  # on a core that is ahead of a dead or deadlocked one, this never returns
+                min(weights, key=lambda weight: weight.numel()).detach().cpu()
+        except RuntimeError:  # if it lasts, the delivery meets it again, and says so
+            return False
+        return True
 
     def give_all(self) -> None:
         seat = self._seat
