@@ -215,7 +215,7 @@ def test_later_cells_keep_what_the_launching_cell_gave_them(fix, kernel):
     cells, setup, left = fix(launch, "print(math.pi, f, rates)")
     assert cells[:2] == [
         "import math\ndef f(_):\n    pass",
-        "%%time\n%%tpu_train --out +rates\n" + launch.partition("pass\n")[2],
+        "%%time\n%%tpu_train\n" + launch.partition("pass\n")[2],
     ]
     assert (setup, left) == ("%tpu_setup", "") and "3.14" in [kernel.run(cell) for cell in (XM, *cells)][-1].stdout
     assert fix("p.spawn(f)", "x = m.xla_device()")[1:] == ("%tpu_setup --no-guard", "")

@@ -267,3 +267,17 @@ def test_writing_a_tensor_with_the_values_that_it_has_undoes_a_failed_cell(keepe
     keeper.fail("%%tpu_train --keep\ncounts.add_(1); 1 / 0")
     keeper.run("counts.zero_()")
     assert on_cores(keeper, "counts.tolist()") == [0, 0]
+
+
+def test_a_change_through_another_variable_leaves_a_name_that_the_cores_have_assigned(keeper):
+    keeper.run("rates = first = [1]")
+    keeper.fail("%%tpu_train --keep\nfirst = 'theirs'; 1 / 0")
+    keeper.run("rates.append(2)")
+    assert on_cores(keeper, "rates, first") == ([1, 2], "theirs")
+
+
+def test_a_value_that_comes_back_a_cell_late_is_followed_from_then_on(keeper):
+    keeper.fail("%%tpu_train --keep\nlate = [1]; 1 / 0")
+    keeper.run("%%tpu_train\nlen(late)")
+    keeper.fail("%%tpu_train\nlate.append(2); 1 / 0")
+    assert on_cores(keeper, "late") == [1, 2] == keeper.value("late")

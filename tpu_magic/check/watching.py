@@ -29,18 +29,19 @@ def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _bound(statements: list[ast.stmt], reach: Reach) -> tuple[set[str], set[str]]:
-    """The names that they assign, and those that cannot come back from a run: imports, definitions and Trainers."""
+    """The names that they assign, and those that cannot come back from a run, as a Trainer cannot."""
     block = ast.Module(statements, [])
     inner = {part for node in walk(block) if isinstance(node, _DEFINITIONS) for part in node.body}
-    nodes, staying = list(walk(block, inner)), set[str]()
+    nodes = list(walk(block, inner))
+    names, staying = _assigned(nodes), set[str]()
     for node in nodes:
         if isinstance(node, ast.alias):
-            staying.add(node.asname or node.name.partition(".")[0])
+            names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, _DEFINITIONS):
-            staying.add(node.name)
+            names.add(node.name)
         elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call) and reach.is_launch(node.value):
             staying |= _assigned(node.targets)
-    return _assigned(nodes) | staying, staying
+    return names, staying
 
 
 def watched(cell: CodeCell, reach: Reach, readers: dict[str, int]) -> list[list[str]] | str:
@@ -66,6 +67,5 @@ def watched(cell: CodeCell, reach: Reach, readers: dict[str, int]) -> list[list[
         return "call the launch directly, not in a process or thread of its own"
     if lost := needed(staying):
         return f"move the later uses of `{'`, `'.join(lost)}` into it"
-    magic = "%%tpu_train" + (f" --out +{','.join(needed(later))}" if needed(later) else "")
     header, cut = cell.lines[: cell.header], start - 1 if must_split else cell.header
-    return [*([cell.lines[cell.header : cut]] if must_split else []), [*header, magic, *cell.lines[cut:]]]
+    return [*([cell.lines[cell.header : cut]] if must_split else []), [*header, "%%tpu_train", *cell.lines[cut:]]]

@@ -85,7 +85,7 @@ class TpuMagics(Magics):
     def tpu_train(self, line: str, cell: str) -> None:
         """Run the cell on the TPU's cores, in watched processes.
 
-        The names that it reads go in. The models and data that it makes come back, on the CPU.
+        The names that it reads go in. What it makes or changes comes back, on the CPU.
         Durations are 90, 90s, 5m or 8h; sizes are 500MB or 2GiB.
         """
         with self._commands() as commands:

@@ -191,6 +191,8 @@ class Sequel:
     # The names that the cell may assign; and those of them whose value the notebook has replaced.
     assigned: frozenset[str] = frozenset()
     outdated: frozenset[str] = frozenset()
+    # The keys that the cores have for objects which the notebook has not taken, or has dropped.
+    unshared: frozenset[int] = frozenset()
     surroundings: Surroundings = Surroundings()
 
 

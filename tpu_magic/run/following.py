@@ -86,6 +86,7 @@ class Follower:
             ahead=frozenset(mirror.ahead & update.objects.keys()),
             assigned=packing.may_assign,
             outdated=frozenset(name for name in packing.may_assign & mirror.keys() if update.is_replaced(name)),
+            unshared=self._keys - mirror.objects.living().keys(),
             surroundings=self._surroundings(request.notebook, environment),
         )
         return replace(cell, sequel=sequel)

@@ -38,6 +38,11 @@ class SharedObjects:
                 pending.extend(part for _, part in parts_in(pending[0]))
             pending.popleft()
 
+    def forget(self, keys: frozenset[int]) -> None:
+        """The notebook has no copy of these. One that comes back later must get a new key on both sides."""
+        if keys:
+            self.table.keep_only(self.table.living().keys() - keys)
+
     def add_new(self, variables: Mapping[str, Any], reached: Iterable[int], label: str) -> None:
         """After a cell. The kernel gives the same keys to the copies that it gets."""
         living = self.table.living()

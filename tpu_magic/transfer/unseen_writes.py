@@ -32,11 +32,15 @@ def force(mirror: Mirror, values: Iterable[Any]) -> None:
 
 def note_writes(mirror: Mirror, tree: ast.Module, variables: Mapping[str, Any]) -> None:
     """For an ordinary cell that has run. What it has certainly written is sent, and what it may have is doubted."""
-    if not mirror.ahead:
+    theirs = [variable for variable in mirror.values() if variable.standing != "alike"]
+    if not (mirror.ahead or theirs):
         return
     ahead = {identity: key for identity, key in mirror.keys_by_id().items() if key in mirror.ahead}
     trees, reached = _with_functions(tree, variables)
-    for code in trees:
+    names = {node.id for code in trees for node in ast.walk(code) if isinstance(node, ast.Name)} & mirror.keys()
+    for variable in theirs:
+        variable.mentioned |= names
+    for code in trees if ahead else ():
         aliases = aliases_in(code)
         for write in writes_in(code):
             if root_of(write.holder) in aliases:

@@ -91,6 +91,7 @@ class LoadedProgram:
         namespace.update(self._placeholders)
         self._used = {*received.values, *(sequel.reached if sequel else ())}
         self._shared_keys = [*received.shared, *(sequel.objects if sequel else ())]
+        shared.forget(sequel.unshared if sequel else frozenset())
         shared.begin_cell(received.shared, namespace, sequel.assigned - self._used if sequel else ())
         self._selection: Selection | None = None
         if rules.folder:
