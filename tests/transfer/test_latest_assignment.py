@@ -273,7 +273,7 @@ def test_a_change_through_another_variable_leaves_a_name_that_the_cores_have_ass
     keeper.run("rates = first = [1]")
     keeper.fail("%%tpu_train --keep\nfirst = 'theirs'; 1 / 0")
     keeper.run("rates.append(2)")
-    assert on_cores(keeper, "rates, first") == ([1, 2], "theirs")
+    assert on_cores(keeper, "(rates, first)") == ([1, 2], "theirs")
 
 
 def test_a_value_that_comes_back_a_cell_late_is_followed_from_then_on(keeper):
