@@ -7,7 +7,7 @@ side has moved it to another variable or container.
 import os
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Literal
 
@@ -39,8 +39,8 @@ class Variable:
     leads: frozenset[str | int] = frozenset()
     # The notebook has assigned it since, which an equal value would not show.
     is_reassigned: bool = False
-    # The names in the ordinary cells that have run since the cores assigned it.
-    mentioned: set[str] = field(default_factory=set)
+    # An ordinary cell has used the name since the cores assigned it.
+    is_mentioned: bool = False
 
 
 class Mirror(dict[str, Variable]):
@@ -101,7 +101,7 @@ class Mirror(dict[str, Variable]):
     def note_bound(self, name: str, standing: Standing, variables: Mapping[str, Any]) -> None:
         """The cores have assigned it, and so later than the notebook. A large value is not read just for this."""
         variable = self.setdefault(name, Variable(standing, False))
-        variable.standing, variable.is_reassigned, variable.mentioned = standing, False, set()
+        variable.standing, variable.is_reassigned, variable.is_mentioned = standing, False, False
         variable.identity = Identity(variables[name]) if name in variables else None
         variable.digest = Digests().of(variables[name], lambda _: None) if _is_single(name, variables) else None
 
@@ -240,12 +240,8 @@ class Update:
         key = self._keys.get(id(value))
         if key is None:  # the cores no longer have that object, or it cannot change
             return known.digest is not None and self._digest(value)[0] != known.digest
-        if known.standing != "alike":
-            changed = {inner for inner in self.closure([key]) if self._compare(inner)[0]}
-            # A change that was made through another variable says nothing about this name.
-            for other in () if name in known.mentioned else known.mentioned & self._variables.keys():
-                changed -= {*self.closure(self.keys_in(self._variables[other]))} if changed else set()
-            return bool(changed)
+        if known.standing != "alike":  # an earlier change, or one through another variable, says nothing of this name
+            return known.is_mentioned and any(self._compare(inner)[0] for inner in self.closure([key]))
         is_large = (is_array(value) or is_tensor(value)) and value.nbytes >= _WORTH_SHARING
         if not (is_large and key not in self.objects and self._compare(key)[0] and not self._is_held(name)):
             return False

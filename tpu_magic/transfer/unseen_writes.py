@@ -32,14 +32,13 @@ def force(mirror: Mirror, values: Iterable[Any]) -> None:
 
 def note_writes(mirror: Mirror, tree: ast.Module, variables: Mapping[str, Any]) -> None:
     """For an ordinary cell that has run. What it has certainly written is sent, and what it may have is doubted."""
-    theirs = [variable for variable in mirror.values() if variable.standing != "alike"]
+    theirs = {name for name, variable in mirror.items() if variable.standing != "alike"}
     if not (mirror.ahead or theirs):
         return
     ahead = {identity: key for identity, key in mirror.keys_by_id().items() if key in mirror.ahead}
     trees, reached = _with_functions(tree, variables)
-    names = {node.id for code in trees for node in ast.walk(code) if isinstance(node, ast.Name)} & mirror.keys()
-    for variable in theirs:
-        variable.mentioned |= names
+    for name in theirs & {node.id for code in trees for node in ast.walk(code) if isinstance(node, ast.Name)}:
+        mirror[name].is_mentioned = True
     for code in trees if ahead else ():
         aliases = aliases_in(code)
         for write in writes_in(code):
