@@ -75,6 +75,7 @@ def test_saved_variables(kernel, home, release):
             True,
             ["made"],
         )
+        assert kernel.value("run.results.manifest.gaps") == []
     kernel.run("%%tpu_train\nagain = model(torch.ones(2)).item()")
     assert kernel.value("again") == 12
 

@@ -82,6 +82,11 @@ class Manifest:
     checkpoint: str = ""
     format: int = FORMAT
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A `Run` among the saved variables of an earlier release lacks the newer fields."""
+        entries = [Entry(**vars(entry)) for entry in state["entries"]]
+        vars(self).update(vars(Manifest(**{**state, "entries": entries})))
+
     @property
     def has_model(self) -> bool:
         return any(entry.has_model or entry.role in ("trained", "model") for entry in self.entries)
