@@ -56,6 +56,8 @@ class Mirror(dict[str, Variable]):
         # Of those: the parts that the notebook has written, and the objects that it may have written to.
         self.written: dict[int, set[Any]] = {}
         self.doubted: set[int] = set()
+        # Those of them that an ordinary cell has had within its reach.
+        self.visited: set[int] = set()
 
     def keys_by_id(self) -> dict[int, int]:
         """An object with several keys goes by its lowest."""
@@ -91,6 +93,7 @@ class Mirror(dict[str, Variable]):
         self.digests = {key: digests for key, digests in self.digests.items() if key in living}
         self.ahead &= living
         self.doubted &= living
+        self.visited &= self.ahead
 
     def _digests_now(self, key: int, known: Mapping[int, int]) -> dict[Any, Any]:
         """Of the parts that may hold another object."""
@@ -191,7 +194,8 @@ class Update:
             return patch
         parts, relinked = parts_of(self.mirror.objects.get(key)), {}
         for name, keys in inner.items():
-            if self._keys.get(id(parts[name])) in keys and self._compare(keys[0])[0]:
+            is_meant = is_tensor(parts[name]) or key in self.mirror.visited
+            if is_meant and self._keys.get(id(parts[name])) in keys and self._compare(keys[0])[0]:
                 relinked[name] = parts[name]
         return (
             Patch(key, {**relinked, **(patch.parts if patch else {})}, patch.removed if patch else [])

@@ -39,6 +39,7 @@ def note_writes(mirror: Mirror, tree: ast.Module, variables: Mapping[str, Any]) 
     trees, reached = _with_functions(tree, variables)
     for name in theirs & {node.id for code in trees for node in ast.walk(code) if isinstance(node, ast.Name)}:
         mirror[name].is_mentioned = True
+    mirror.visited.update(ahead[id(part)] for part in reached if id(part) in ahead)
     for code in trees if ahead else ():
         aliases = aliases_in(code)
         for write in writes_in(code):
