@@ -81,7 +81,7 @@ test-torch-tpu: .venv-torch-tpu/.ready $(VENV)/.dev
 	$(OFFLINE) .venv-torch-tpu/bin/python $(PYTEST) \
 		$(or $(TESTS),tests/backends/test_contract.py tests/hosts/test_contract.py tests/backends/torch_tpu tests/test_patching.py)
 	test -n "$(firstword $(TESTS))" || $(OFFLINE) .venv-torch-tpu/bin/python $(PYTEST) -k '[plugin or [host' \
-		tests/single/test_gpu_code.py tests/single/test_earlier_cells.py tests/run/test_replicas.py
+		tests/single/test_gpu_code.py tests/single/test_earlier_cells.py tests/worker/checks/test_replicas.py
 
 test-pod: $(VENV)/.dev
 	scripts/isolated_for_ray.sh $(VENV)/bin/python -m pytest -m pod $(or $(TESTS),tests/pod)

@@ -43,10 +43,10 @@ for step in range(99):
 """
 # All that we add to one step, around calls that do nothing.
 HOOKS = """%%tpu_train --mode cores --cores 2 --out cost
-from tpu_magic.worker.seat import current
-from tpu_magic.backends.xla import collective_hooks, device_hooks
-from tpu_magic.worker import hooks
-from tpu_magic.backends.xla.hooks import _after_step
+from tpu_magic.worker.core import current
+from tpu_magic.backends.xla.hooks import collectives as collective_hooks, sync_and_read as device_hooks
+from tpu_magic.worker.reporting import step_hooks as hooks
+from tpu_magic.backends.xla.hooks.install import _after_step
 def nothing(*args, **kwargs): pass
 collective_hooks.implementations["all_reduce"] = nothing
 from tpu_magic.patching import OPTIONAL, wrap
@@ -56,12 +56,12 @@ wrap(f"{hooks.__name__}:marker", device_hooks._step_marker, OPTIONAL)
 backward, marker = hooks.backward, hooks.marker
 counted = torch.compiler.disable(hooks._count_step)
 loss, gradients = torch.ones(()).to(tpu.device), [torch.ones(2).to(tpu.device) for _ in range(100)]
-optimizer, seat = torch.optim.SGD([nn.Parameter(torch.ones(1).to(tpu.device))], 0.1), current()
+optimizer, core = torch.optim.SGD([nn.Parameter(torch.ones(1).to(tpu.device))], 0.1), current()
 torch_xla.sync()
 start = time.thread_time()
 for _ in range(20_000):
-    hooks.fetch_batch(seat, nothing)
-    hooks.count_batch(seat)
+    hooks.fetch_batch(core, nothing)
+    hooks.count_batch(core)
     backward(loss)
     xm.all_reduce("sum", gradients)
     counted(optimizer, _after_step)

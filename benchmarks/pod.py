@@ -15,8 +15,8 @@ from many_hosts import ManyHosts
 from measuring import compare, ratio, run_named, show
 
 from tpu_magic.protocol.outcome import Run
-from tpu_magic.run.launch import usual_tick
-from tpu_magic.run.presenter import Presenter
+from tpu_magic.run.core_group import usual_tick
+from tpu_magic.run.reporting.presenter import Presenter
 from tpu_magic.views.scene import Heading
 
 RAY_TRAIN = """
@@ -54,7 +54,7 @@ def watch_many(hosts: int, seconds: float) -> float:
         report = pod.report(now)
         making += time.thread_time()
         presenter.show(pod.monitor.update(report, now, presenter.pressed()))
-    assert not presenter.fuses.blown, presenter.fuses.blown
+    assert not presenter.fault_guard.turned_off, presenter.fault_guard.turned_off
     return 100 * (time.process_time() - used - making) / seconds
 
 

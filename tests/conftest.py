@@ -36,7 +36,7 @@ def _as_new(kernel, tmp_path, imports, ends_kept_cores=False):
     kernel.widgets.clear()  # libraries in earlier tests leave their progress bars open
     # %reset collects garbage, which takes half a second unless the libraries' objects are left out.
     kernel.run(f"__import__('gc').freeze()\n%reset -f\n{imports}\nos.chdir({str(tmp_path)!r})")
-    kernel.run(f"{SESSION}.clock = time.monotonic\n{SESSION}.library.__init__(__import__('pathlib').Path.cwd())")
+    kernel.run(f"{SESSION}.clock = time.monotonic\n{SESSION}.run_index.__init__(__import__('pathlib').Path.cwd())")
     kernel.set_limits()
     kernel.run("os.environ.clear()\nos.environ.update(os.at_first)\n%tpu_setup --device cpu --cores 2")
     kernel.drawn.clear()
@@ -47,7 +47,7 @@ def _as_new(kernel, tmp_path, imports, ends_kept_cores=False):
         kernel.finish(running[-1])
     kernel.cells.clear()
     if ends_kept_cores:
-        kernel.run(f"{SESSION}.keeping.end()")
+        kernel.run(f"{SESSION}.kept_cores.end()")
     assert kernel.workers() == []
 
 
@@ -76,7 +76,7 @@ def keeper(kernel):
     for cell in [cell for cell in kernel.cells.values() if not cell.reply]:
         kernel.manager.interrupt_kernel()
         kernel.finish(cell)
-    kernel.run(f"{SESSION}.keeping.end()")
+    kernel.run(f"{SESSION}.kept_cores.end()")
 
 
 @pytest.fixture

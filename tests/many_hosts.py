@@ -2,9 +2,9 @@
 
 import math
 
-from tpu_magic.hosts.ray.merging import Merger
+from tpu_magic.hosts.ray.merge_reports import Merger
 from tpu_magic.options import RunOptions
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame, Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Program
@@ -33,17 +33,17 @@ class ManyHosts:
     def _host(self, host, now, before):
         slots, events = [], []
         for index in range(5):
-            rank, counters = host * 4 + index, [0] * b.LEDGER
-            counters[b.PID], counters[b.HEARTBEAT], counters[b.STAGE] = 100 + index, int(now * 10), b.Stage.SPAWNING
+            rank, counters = host * 4 + index, [0] * c.COLLECTIVE_LOG
+            counters[c.PID], counters[c.HEARTBEAT], counters[c.STAGE] = 100 + index, int(now * 10), c.Stage.SPAWNING
             if index < 4:
                 is_waiting = now > self._stuck_at and rank != self._stuck
-                counters[b.STAGE], counters[b.RANK], counters[b.STARTED_NS] = b.Stage.RUNNING, rank, 1
-                counters[b.STEPS], counters[b.COLLECTIVES] = self._steps, self._steps + is_waiting
-                counters[b.WAIT], counters[b.OWN_STEP_NS] = (
-                    b.IN_SYNC * is_waiting,
+                counters[c.STAGE], counters[c.RANK], counters[c.STARTED_NS] = c.Stage.RUNNING, rank, 1
+                counters[c.STEPS], counters[c.COLLECTIVES] = self._steps, self._steps + is_waiting
+                counters[c.WAIT], counters[c.OWN_STEP_NS] = (
+                    c.IN_SYNC * is_waiting,
                     10**7 * (1 + 20 * (rank == self._slow)),
                 )
-                counters[b.HBM_USED], counters[b.HBM_LIMIT] = 9 * 2**30, 16 * 2**30
+                counters[c.HBM_USED], counters[c.HBM_LIMIT] = 9 * 2**30, 16 * 2**30
                 steps = range(before + 1, self._steps + 1)
                 points = [("loss", step, 1 / step**0.5, False) for step in steps if rank == 0]
                 points += [("accuracy", step, 1 - 9 / step + rank / 9e3, True) for step in steps if step % 20 == 0]

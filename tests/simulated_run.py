@@ -7,7 +7,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame
 from tpu_magic.protocol.report import Reading, Report, SlotReport
@@ -34,8 +34,8 @@ class Graph:
 @dataclass
 class SimulatedCore:
     rank: int
-    board: list = field(default_factory=lambda: [0] * b.LEDGER)
-    ledger: list = field(default_factory=list)
+    counter_file: list = field(default_factory=lambda: [0] * c.COLLECTIVE_LOG)
+    collective_log: list = field(default_factory=list)
     queue: deque = field(default_factory=deque)
     output: bytes = b""
     cpu: float = 0
@@ -72,7 +72,7 @@ class SimulatedRun:
 
     @property
     def is_over(self):
-        return all(core.board[b.STAGE] == b.Stage.DONE for core in self.cores)
+        return all(core.counter_file[c.STAGE] == c.Stage.DONE for core in self.cores)
 
     def tick(self):
         self.now += 3600 if self._chance.random() < 0.01 else 1  # the whole machine was paused
@@ -80,9 +80,9 @@ class SimulatedRun:
         self._run_devices()
         for core, host in zip(self.cores, self._hosts, strict=True):
             next(host, None)
-            core.board[b.HEARTBEAT] += not core.is_frozen
-            if self._chatters and not core.is_frozen and core.board[b.STAGE] == b.Stage.RUNNING:
-                self._print(core, f"{self.now}: still here\n", b.BACKGROUND_BYTES)
+            core.counter_file[c.HEARTBEAT] += not core.is_frozen
+            if self._chatters and not core.is_frozen and core.counter_file[c.STAGE] == c.Stage.RUNNING:
+                self._print(core, f"{self.now}: still here\n", c.BACKGROUND_BYTES)
         self._still_for = 0 if self._has_moved or self._is_excused else self._still_for + 1
         self.stuck_for = 0 if self._has_moved or self._is_pausing else self.stuck_for + 1
         if self._is_pausing:
@@ -99,38 +99,38 @@ class SimulatedRun:
                 head.seconds, self._is_pausing = head.seconds - 1, True
                 if head.seconds <= 0:
                     core.queue.popleft()
-                    self._count(core, b.GRAPHS, unless=core.is_frozen)
+                    self._count(core, c.GRAPHS, unless=core.is_frozen)
 
     def _count(self, core, counter, unless=False):
-        core.board[counter] += not unless
+        core.counter_file[counter] += not unless
         self._has_moved = True
 
-    def _print(self, core, text, counter=b.FRESH_BYTES):
+    def _print(self, core, text, counter=c.FRESH_BYTES):
         core.output += text.encode()
-        core.board[counter] += len(text)
+        core.counter_file[counter] += len(text)
 
     def _launch(self, core, collective, seconds):
         if collective:
-            core.ledger.append(collective)
-            self._count(core, b.COLLECTIVES)
+            core.collective_log.append(collective)
+            self._count(core, c.COLLECTIVES)
         core.queue.append(Graph(collective, seconds))
 
     def _wait(self, core, where, most_queued=0):
-        core.board[b.WAIT] = where
+        core.counter_file[c.WAIT] = where
         while len(core.queue) > most_queued:
             yield
-        core.board[b.WAIT] = b.NOT_WAITING
+        core.counter_file[c.WAIT] = c.NOT_WAITING
 
     def _enter(self, core, stage):
-        core.board[b.STAGE], self._has_moved = stage, True
+        core.counter_file[c.STAGE], self._has_moved = stage, True
 
     def _host(self, core):
-        board, is_culprit = core.board, core.rank == self.culprit
-        board[b.PID], board[b.RANK] = 100 + core.rank, core.rank
-        self._enter(core, b.Stage.LOADING)
+        counter_file, is_culprit = core.counter_file, core.rank == self.culprit
+        counter_file[c.PID], counter_file[c.RANK] = 100 + core.rank, core.rank
+        self._enter(core, c.Stage.LOADING)
         if is_culprit and self.fault == "no start":
             yield from self._strike(core)
-        self._enter(core, b.Stage.RUNNING)
+        self._enter(core, c.Stage.RUNNING)
         for step in range(self._steps):
             yield from self._pause(core, *self._pauses.get((step, core.rank), ("none", 0)))
             fault = self.fault if is_culprit and step == self._fault_at else None
@@ -141,45 +141,50 @@ class SimulatedRun:
                 yield from self._strike(core)
             yield from self._step(core, fault)
         if self._ends_in_a_barrier:
-            board[b.CALLS] += 1
+            counter_file[c.CALLS] += 1
             self._launch(core, BARRIER, 1)
-            yield from self._wait(core, b.IN_COLLECTIVE)
-        self._enter(core, b.Stage.RETURNED)
-        yield from self._wait(core, b.IN_SYNC)
-        self._enter(core, b.Stage.DONE)
+            yield from self._wait(core, c.IN_COLLECTIVE)
+        self._enter(core, c.Stage.RETURNED)
+        yield from self._wait(core, c.IN_SYNC)
+        self._enter(core, c.Stage.DONE)
 
     def _step(self, core, fault):
-        core.board[b.CALLS] += 1
-        self._count(core, b.STEPS)
+        core.counter_file[c.CALLS] += 1
+        self._count(core, c.STEPS)
         sites = [CALLS[GRADIENTS].site] * self._all_read_early + [READ_LINE] * (fault == "lone read")
         for site in sites:  # a read runs the pending graph, and leaves it pending
             self._launch(core, GRADIENTS, self._graph_seconds)
             self._tell_read(core, site, is_rerun=False)
-            yield from self._wait(core, b.IN_EARLY_READ)
-            core.board[b.RERUNS] += 1
+            yield from self._wait(core, c.IN_EARLY_READ)
+            core.counter_file[c.RERUNS] += 1
             self._tell_read(core, site, is_rerun=True)
         self._launch(core, STRAY if fault == "other call" else GRADIENTS, self._graph_seconds)
-        yield from self._wait(core, b.IN_SYNC, self._depth)
+        yield from self._wait(core, c.IN_SYNC, self._depth)
 
     def _tell_read(self, core, site, is_rerun):
-        if site == READ_LINE or core.board[b.STEPS] == 1:
-            self._events.append((self.cores.index(core), e.ReadEarly(EarlyRead(site, core.board[b.CALLS], is_rerun))))
+        if site == READ_LINE or core.counter_file[c.STEPS] == 1:
+            self._events.append(
+                (self.cores.index(core), e.ReadEarly(EarlyRead(site, core.counter_file[c.CALLS], is_rerun)))
+            )
 
     def _pause(self, core, kind, seconds):
-        board = core.board
+        counter_file = core.counter_file
         if kind == "read":
-            yield from self._wait(core, b.IN_READ)
+            yield from self._wait(core, c.IN_READ)
         elif kind == "dropped" and self.fault not in DEADLOCKS:  # a call whose result nobody uses never runs
-            core.ledger.append(STRAY)
-            self._count(core, b.COLLECTIVES)
-            board[b.DOUBTS], board[b.CALLS] = board[b.DOUBTS] + 1, board[b.CALLS] + 1
+            core.collective_log.append(STRAY)
+            self._count(core, c.COLLECTIVES)
+            counter_file[c.DOUBTS], counter_file[c.CALLS] = counter_file[c.DOUBTS] + 1, counter_file[c.CALLS] + 1
         elif kind == "device work":
             for _ in range(seconds // 3):
                 self._launch(core, None, 3)
-                yield from self._wait(core, b.IN_READ)
+                yield from self._wait(core, c.IN_READ)
         elif kind not in ("none", "dropped"):
-            board[b.COMPILING], board[b.PATIENCE_MS] = kind == "compile", (kind == "patience") * self._busy * 1000
-            board[b.WAIT] = b.FOR_DATA if "loader" in kind else b.NOT_WAITING
+            counter_file[c.COMPILING], counter_file[c.PATIENCE_MS] = (
+                kind == "compile",
+                (kind == "patience") * self._busy * 1000,
+            )
+            counter_file[c.WAIT] = c.FOR_DATA if "loader" in kind else c.NOT_WAITING
             for second in range(seconds):
                 self._is_pausing = True
                 self._is_excused |= kind in ("compile", "patience")
@@ -189,28 +194,34 @@ class SimulatedRun:
                     self._print(core, f"file {second}\n")
                     self._has_moved = True
                 yield
-            board[b.COMPILING] = board[b.PATIENCE_MS] = board[b.WAIT] = 0
-            self._count(core, b.COMPILES if kind == "compile" else b.TICKS)
+            counter_file[c.COMPILING] = counter_file[c.PATIENCE_MS] = counter_file[c.WAIT] = 0
+            self._count(core, c.COMPILES if kind == "compile" else c.TICKS)
 
     def _strike(self, core):
         self.has_struck = True
         core.is_frozen, core.is_stopped = self.fault in ("GIL", "stopped"), self.fault == "stopped"
-        core.board[b.COMPILING] = core.is_frozen and self._chance.random() < 0.3  # frozen before it could say otherwise
-        core.board[b.WAIT] = b.FOR_DATA if self.fault == "stuck loader" else b.NOT_WAITING
+        core.counter_file[c.COMPILING] = (
+            core.is_frozen and self._chance.random() < 0.3
+        )  # frozen before it could say otherwise
+        core.counter_file[c.WAIT] = c.FOR_DATA if self.fault == "stuck loader" else c.NOT_WAITING
         while True:
             core.cpu += self.fault == "spinning"
             if self.fault == "polling":
-                self._print(core, "waiting\n", b.REPEATED_BYTES)
+                self._print(core, "waiting\n", c.REPEATED_BYTES)
             yield
 
     def _report(self):
         slots = []
         for core in self.cores:
-            waits = core.board[b.WAIT] != b.NOT_WAITING
+            waits = core.counter_file[c.WAIT] != c.NOT_WAITING
             reading = Reading(self.now, core.cpu, core.cpu, core.loader_cpu, 0, 0, (), core.is_stopped, waits)
-            slots.append(SlotReport(tuple(core.board), core.output, ledger=tuple(core.ledger), reading=reading))
+            slots.append(
+                SlotReport(
+                    tuple(core.counter_file), core.output, collective_log=tuple(core.collective_log), reading=reading
+                )
+            )
             core.output = b""
-        body = [0] * b.LEDGER
-        body[b.PID], body[b.STAGE], body[b.HEARTBEAT] = 99, b.Stage.SPAWNING, self.now
+        job_process = [0] * c.COLLECTIVE_LOG
+        job_process[c.PID], job_process[c.STAGE], job_process[c.HEARTBEAT] = 99, c.Stage.SPAWNING, self.now
         events, self._events = tuple(self._events), []
-        return Report((*slots, SlotReport(body)), events)
+        return Report((*slots, SlotReport(job_process)), events)

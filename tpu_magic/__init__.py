@@ -22,7 +22,7 @@ def last_run() -> Run | None:
 
 def runs() -> list[Run]:
     """The runs that are recorded, the newest first."""
-    from tpu_magic.run.past_runs import past_runs
+    from tpu_magic.run.reporting.past_runs import past_runs
 
     return past_runs()
 

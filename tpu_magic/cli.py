@@ -83,7 +83,7 @@ def _print_error(error: DiagnosedError) -> None:
 
 def _setup(parsed: argparse.Namespace) -> int:
     from tpu_magic.run.session import current_session
-    from tpu_magic.run.setup import Setup
+    from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
 
     Setup(current_session(), options_from(SetupOptions, parsed), Checklist()).run()
@@ -91,11 +91,10 @@ def _setup(parsed: argparse.Namespace) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.request import Notebook, check_sendable
+    from tpu_magic.run.request import Notebook, check_sendable, script_request
     from tpu_magic.run.runner import Runner
-    from tpu_magic.run.script import script_request
     from tpu_magic.run.session import current_session
-    from tpu_magic.run.setup import Setup
+    from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
     from tpu_magic.views.screen import PlainScreen
 
@@ -114,7 +113,7 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _runs(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.past_runs import show_runs
+    from tpu_magic.run.reporting.past_runs import show_runs
 
     print(show_runs(parsed.ids, parsed.export, parsed.all, parsed.with_output)["text/plain"])
     return 0
@@ -143,8 +142,8 @@ def _check(parsed: argparse.Namespace) -> int:
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.doctor import examine
     from tpu_magic.run.session import Session
+    from tpu_magic.setup.doctor import examine
 
     if not parsed.root.is_dir():
         raise BadUsage(f"--root {parsed.root} is not a folder. Give one that holds sys/ and dev/.")

@@ -12,16 +12,16 @@ log.addHandler(logging.NullHandler())  # the summary has the news; this has the 
 Result = TypeVar("Result")
 
 
-class Fuses:
+class FaultGuard:
     """Each activity has a fuse. Its first fault is logged, and `on_fault` gets a notice and the traceback."""
 
     def __init__(self, on_fault: Callable[[str, str], None]) -> None:
         self._on_fault = on_fault
-        self.blown: set[str] = set()
+        self.turned_off: set[str] = set()
 
     def call(self, activity: str, action: Callable[..., Result], *args: Any) -> Result | None:
         """Does nothing once the activity has had a fault."""
-        if activity not in self.blown:
+        if activity not in self.turned_off:
             with self.surviving(activity, "that is turned off, and the run goes on"):
                 return action(*args)
         return None
@@ -32,8 +32,8 @@ class Fuses:
         try:
             yield
         except Exception as error:
-            if activity not in self.blown:
-                self.blown.add(activity)
+            if activity not in self.turned_off:
+                self.turned_off.add(activity)
                 notice = f"tpu_magic had a fault while {activity}; {effect}. {type(error).__name__}: {error}"
                 log.exception(notice)
                 self._on_fault(notice, traceback.format_exc())

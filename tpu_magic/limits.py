@@ -48,7 +48,7 @@ class Limits:
     # An agent that misses this many seconds of heartbeats is shut out by a native call.
     silent_rescuer: float = 3
     # For the other kept cores to reach the exception that one has raised, or the cell's end. A compile does not count.
-    regroup: float = 15
+    resync: float = 15
     # For an interrupted kept core to get from one collective to the next, where all stop alike.
     next_call: float = 1
     # For kept cores that are replaced to run their exit hooks, which flush logs.

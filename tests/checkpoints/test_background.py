@@ -3,12 +3,12 @@
 import pytest
 
 SLOW_DISK = """%%tpu_train --name run --cores 2
-from tpu_magic.worker import checkpoints
-def slowly(*args, write=checkpoints.add_checkpoint):
+from tpu_magic.worker.checkpointing import checkpoint
+def slowly(*args, write=checkpoint.add_checkpoint):
     while not os.path.exists("go"):
         time.sleep(0.01)
     write(*args)
-checkpoints.add_checkpoint = slowly
+checkpoint.add_checkpoint = slowly
 state = {"large": torch.zeros(10**7), "history": [1]}
 tpu.checkpoint(1, state=state)
 state["large"] += 1

@@ -1,4 +1,4 @@
-"""What `Host` and `Runtime` promise to a Launch. Each pair of host and backend must pass these."""
+"""What `Host` and `Runtime` promise to a CoreGroup. Each pair of host and backend must pass these."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from tpu_magic.ipc.channels import memory_file
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Program
-from tpu_magic.run.launch import Launch
+from tpu_magic.run.core_group import CoreGroup
 from tpu_magic.watch.monitor import Monitor
 
 
@@ -31,7 +31,7 @@ def start(tmp_path_factory):
             for rank, data in decision.output:
                 output[rank] = output.get(rank, b"") + data
 
-        return Launch(host, job, note), output
+        return CoreGroup(host, job, note), output
 
     yield launch
     assert [process.ppid() for process in tagged(tag)] == [os.getpid()]  # only the launcher

@@ -9,16 +9,16 @@ from tpu_magic.backends.xla.environment import worker_environment
 from tpu_magic.backends.xla.profile import XlaProfile
 from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.hosts.host import Inspection
-from tpu_magic.hosts.ray.luggage import modules_under, named_files, travelling_variables
-from tpu_magic.hosts.ray.slices import Node, Wish, candidates, runtime_variables
-from tpu_magic.hosts.ray.station import Machine
+from tpu_magic.hosts.ray.code_upload import modules_under, named_files, travelling_variables
+from tpu_magic.hosts.ray.host_agent import Machine
+from tpu_magic.hosts.ray.install import check_alike, plan_alike
+from tpu_magic.hosts.ray.slices import Node, PodRequest, candidates, runtime_variables
 from tpu_magic.install.inspection import Installed
 from tpu_magic.machine.chips import Chips
 from tpu_magic.machine.layout import layout_for
 from tpu_magic.options import SetupOptions, add_setup_flags, built
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Layout, Pod, Program
-from tpu_magic.run.pod_build import check_alike, plan_alike
 
 HEAD = Node("head", "10.0.0.9", {"CPU": 8})
 
@@ -29,19 +29,23 @@ def a_slice(name="a", topology="4x4", pod_type="v5litepod-16", workers=range(4))
 
 def test_whole_slices_are_taken_in_the_order_of_their_workers():
     nodes = [HEAD, *a_slice("a", workers=[0, 1, 3]), *reversed(a_slice("b"))]
-    assert candidates(nodes, Wish("", None, False)) == candidates(nodes, Wish("", None, True)) == [a_slice("b")]
-    assert candidates(nodes, Wish("", 2, True))[0] == a_slice("a")[:2]
-    assert candidates([HEAD], Wish("", None, True)) == [[HEAD]]
+    assert (
+        candidates(nodes, PodRequest("", None, False))
+        == candidates(nodes, PodRequest("", None, True))
+        == [a_slice("b")]
+    )
+    assert candidates(nodes, PodRequest("", 2, True))[0] == a_slice("a")[:2]
+    assert candidates([HEAD], PodRequest("", None, True)) == [[HEAD]]
 
 
 @pytest.mark.parametrize(
-    ("nodes", "wish", "said"),
+    ("nodes", "pod_request", "said"),
     [
-        ([HEAD], Wish("", None, False), "none is part of a TPU slice"),
-        (a_slice(workers=[0, 3]), Wish("", None, False), "Missing: worker 1, 2"),
-        (a_slice(workers=[0, 3]), Wish("", None, True), "Missing: worker 1, 2"),
-        (a_slice(), Wish("", 2, False), "--hosts must be 1 or 4"),
-        ([HEAD], Wish("", 2, True), "needs 2 hosts, and the cluster has 1"),
+        ([HEAD], PodRequest("", None, False), "none is part of a TPU slice"),
+        (a_slice(workers=[0, 3]), PodRequest("", None, False), "Missing: worker 1, 2"),
+        (a_slice(workers=[0, 3]), PodRequest("", None, True), "Missing: worker 1, 2"),
+        (a_slice(), PodRequest("", 2, False), "--hosts must be 1 or 4"),
+        ([HEAD], PodRequest("", 2, True), "needs 2 hosts, and the cluster has 1"),
     ],
 )
 def test_a_cluster_that_cannot_serve_is_refused(nodes, wish, said):
@@ -152,6 +156,6 @@ def test_modules_and_named_files_are_found_and_data_sets_are_not_searched(tmp_pa
 @pytest.mark.parametrize("resource", [4, 8])
 def test_a_7x_slice_has_its_hosts_whether_ray_counts_chips_or_devices(resource):
     nodes = [Node(f"n{n}", f"10.0.0.{n}", {"TPU": resource}, "a", n, "2x2x4", "v7x-32") for n in range(4)]
-    assert candidates(nodes, Wish("auto", None, False)) == [nodes]
+    assert candidates(nodes, PodRequest("auto", None, False)) == [nodes]
     with pytest.raises(SetupError, match="has 4 hosts, and 2 are in"):
-        candidates(nodes[:2], Wish("auto", None, False))
+        candidates(nodes[:2], PodRequest("auto", None, False))

@@ -186,7 +186,7 @@ def test_doctor(tmp_path, hold):
 
 def test_a_dry_run_for_the_tpu_prints_the_plan(tmp_path, capsys):
     from tpu_magic.options import SetupOptions
-    from tpu_magic.run.setup import Setup
+    from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
 
     make_tpu(tmp_path)

@@ -50,7 +50,7 @@ def pod(_lasting, cluster, folder):
     for cell in [cell for cell in kernel.cells.values() if not cell.reply]:
         kernel.manager.interrupt_kernel()
         kernel.finish(cell)
-    kernel.run(f"{SESSION}.keeping.end()")
+    kernel.run(f"{SESSION}.kept_cores.end()")
     until(lambda: not cluster.workers(), "the workers to end", 30)
 
 

@@ -62,7 +62,7 @@ torch.save(model.state_dict(), "model.pt")"""
 def test_inputs_are_shared_on_each_host_and_results_come_from_core_0(pod):
     pod.run("big = torch.arange(20_000_000)\nwords = {f'w{n}' for n in range(99)}")
     cell = pod.run("""%%tpu_train
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
 file = os.fstat(current().shared.files[0].fd).st_ino
 seen = tpu.gather((current().job.host, file, big[-1].item(), list(words)))
 mine = torch.full((3_000_000,), tpu.rank + 7)

@@ -105,7 +105,7 @@ class CFG:
 """
 RESULTS = """%%tpu_train --cores 1
 import functools
-from tpu_magic.transfer.remote import StandIn
+from tpu_magic.transfer.to_cores.tracker_proxies import StandIn
 tpu.replicate(given)(torch.ones(2, device=tpu.device)).backward()
 tpu.step(given_optimizer)
 class Tied(torch.nn.Module):

@@ -12,7 +12,7 @@ import pytest
 from command_line import tpu_magic
 from promises.sample_cells import DEFINITIONS, INPUTS, INTERRUPTED, TRAIN, WEIGHTS
 
-from tpu_magic.ipython.variables import _Restorer
+from tpu_magic.ipython.saved_variables import _Restorer
 
 STORED = Path(__file__).parent / "stored"
 PYTHON = "python-{}.{}".format(*sys.version_info)
@@ -75,6 +75,7 @@ def test_saved_variables(kernel, home, release):
             True,
             ["made"],
         )
+        assert kernel.value("run.results.manifest.gaps") == []
     kernel.run("%%tpu_train\nagain = model(torch.ones(2)).item()")
     assert kernel.value("again") == 12
 

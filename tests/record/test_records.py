@@ -131,7 +131,7 @@ def test_runs_are_compared_by_their_curves_code_and_numbers(kernel):
 
 def test_a_notebook_lists_its_own_runs_wherever_it_has_made_them(kernel, new_kernel, tmp_path):
     def become(notebook):
-        kernel.run(f"os.chdir({str(tmp_path)!r})\n{SESSION}.library.__init__(Path.cwd(), {notebook!r})")
+        kernel.run(f"os.chdir({str(tmp_path)!r})\n{SESSION}.run_index.__init__(Path.cwd(), {notebook!r})")
 
     (tmp_path / "sub").mkdir()
     kernel.run("from pathlib import Path")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.ipython.variables import restore_variables, save_variables
+from tpu_magic.ipython.saved_variables import restore_variables, save_variables
 from tpu_magic.masking import Masker
 from tpu_magic.record.logs import Logs
 from tpu_magic.transfer.secret_filter import SecretFilter

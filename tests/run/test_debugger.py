@@ -196,7 +196,7 @@ def test_showing_variables_waits_for_no_collective(kernel):
 def test_a_fault_of_ours_at_the_prompt_lets_the_training_go_on(kernel):
     kernel.run(
         "from unittest import mock\n"
-        "fault = mock.patch('tpu_magic.run.debugging.Console._converse', side_effect=ValueError); fault.start()"
+        "fault = mock.patch('tpu_magic.run.debug_console.Console._converse', side_effect=ValueError); fault.start()"
     )
     cell = kernel.attempt(training("breakpoint()"))
     kernel.run("fault.stop()")

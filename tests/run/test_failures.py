@@ -23,8 +23,8 @@ helper(tpu.rank - 3)
 
 def test_the_first_exception_wins(kernel):
     _, found = kernel.fail("""%%tpu_train --cores 1x2
-from tpu_magic.worker.seat import seats, b
-while tpu.rank == 0 and seats()[1].slot[b.STAGE] != b.Stage.FAILED:
+from tpu_magic.worker.core import local_cores, c
+while tpu.rank == 0 and local_cores()[1].slot[c.STAGE] != c.Stage.FAILED:
     time.sleep(0.001)
 raise ValueError(f"from {tpu.rank}")
 """)

@@ -129,8 +129,8 @@ def test_the_cores_survive_an_interrupt(keeper, loop):
 def test_an_interrupt_does_not_come_between_a_collective_and_its_sync_on_one_core_alone(keeper):
     keeper.set_limits(next_call=999)
     cell = keeper.start("""%%tpu_train --keep
-from tpu_magic.protocol.board import BARRED_CALL
-from tpu_magic.worker.seat import current
+from tpu_magic.protocol.counters import BARRED_CALL
+from tpu_magic.worker.core import current
 xm.all_reduce("sum", torch.ones(1).to(tpu.device))
 if tpu.is_master: torch_xla.sync()
 print("going")

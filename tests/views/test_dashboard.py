@@ -9,7 +9,7 @@ from saved_charts import pictures
 
 from tpu_magic.protocol.job import Layout
 from tpu_magic.protocol.outcome import Run
-from tpu_magic.protocol.snapshot import Core, Snapshot
+from tpu_magic.protocol.snapshot import CoreStatus, Snapshot
 from tpu_magic.views import dashboard
 from tpu_magic.views.scene import Heading, Scene
 
@@ -128,9 +128,9 @@ def test_terminal_ipython(tmp_path):
     ("broken", "activity"),
     [
         ("views.dashboard.running", "drawing"),
-        ("watch.picture.Picture.update", "following the cores"),
+        ("watch.snapshot_builder.SnapshotBuilder.update", "following the cores"),
         ("watch.monitor.judge", "checking for a hang"),
-        ("hosts.local.process_tree.ProcessTree.refresh", "measuring the RAM"),
+        ("hosts.local.sampler.ProcessTree.refresh", "measuring the RAM"),
         ("views.dashboard.live_charts", "drawing"),
         ("record.writer.Recorder.sample", "recording"),
     ],
@@ -151,10 +151,11 @@ working, tpu_magic.{broken} = tpu_magic.{broken}, fault
 def test_reading_stacks_adds_no_compile(kernel):
     kernel.run("""%%tpu_train --cores 1
 import torch_xla.debug.metrics as metrics
-from tpu_magic.worker import agent, seat
+from tpu_magic.worker.core import current
+from tpu_magic.worker.reporting import heartbeat
 def sample():
     while not done:
-        agent._sample(seat.current())
+        heartbeat._sample(current())
 def step(x):
     scratch = x * 2
     time.sleep(0.0001)
@@ -172,7 +173,7 @@ done, compiles = True, metrics.counter_value("UncachedCompile")
 
 def test_hbm_shows_where_the_runtime_gives_it(tmp_path):
     def drawn(**hbm):
-        snapshot = Snapshot(1, (Core(0, **hbm),), Core(None))
+        snapshot = Snapshot(1, (CoreStatus(0, **hbm),), CoreStatus(None))
         scene = Scene(Heading(Layout("tpu", 1, 1, "v5e"), "cores"), Run("x", tmp_path), snapshot)
         return dashboard.running(scene, True).cores
 

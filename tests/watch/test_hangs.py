@@ -107,8 +107,8 @@ if rank == "1":
     assert "slow_start.py, line 7:  time.sleep(999)" in found.message
 
 
-@pytest.mark.parametrize("body", ["work(tpu.rank)", "xmp.spawn(work)"])
-def test_an_exit_that_never_completes_keeps_the_results(kernel, body):
+@pytest.mark.parametrize("line", ["work(tpu.rank)", "xmp.spawn(work)"])
+def test_an_exit_that_never_completes_keeps_the_results(kernel, line):
     kernel.set_limits(exit=2)
     kernel.run(f"""%%tpu_train
 def linger():
@@ -116,7 +116,7 @@ def linger():
 def work(index):
     if index == 1:
         threading.Thread(target=linger).start()
-{body}
+{line}
 result = 42
 """)
     warning = kernel.warnings()["exit-stall"]

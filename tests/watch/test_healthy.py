@@ -144,7 +144,7 @@ def test_what_counts_as_progress_under_a_hang_timeout(kernel, work):
 def test_a_device_that_drains_its_queue(kernel):
     kernel.use_clock()
     kernel.run("""%%tpu_train --on-hang stop --hang-timeout 2
-from tpu_magic.backends.xla.virtual_operations import Operation
+from tpu_magic.backends.xla.virtual.device import Operation
 combine = Operation.combine
 Operation.combine = lambda *args: time.sleep(0.25) or combine(*args)
 x = torch.ones(1).to(tpu.device)

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from tpu_magic.options import RunOptions
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Program
@@ -26,10 +26,10 @@ def watching(deadline=None, asks=False, **options):
 
 def report(beat, steps=1, events=(), memory=ROOMY):
     slots = []
-    for rank, stage in enumerate([b.Stage.RUNNING, b.Stage.RUNNING, b.Stage.SPAWNING]):
-        counters = [0] * b.LEDGER
-        counters[b.PID], counters[b.RANK], counters[b.STAGE] = rank + 1, rank, stage
-        counters[b.HEARTBEAT], counters[b.STEPS], counters[b.STARTED_NS] = beat, steps, 1
+    for rank, stage in enumerate([c.Stage.RUNNING, c.Stage.RUNNING, c.Stage.SPAWNING]):
+        counters = [0] * c.COLLECTIVE_LOG
+        counters[c.PID], counters[c.RANK], counters[c.STAGE] = rank + 1, rank, stage
+        counters[c.HEARTBEAT], counters[c.STEPS], counters[c.STARTED_NS] = beat, steps, 1
         slots.append(SlotReport(counters))
     return Report(tuple(slots), tuple(events), memory)
 

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic.limits import Limits
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import Frame
-from tpu_magic.protocol.snapshot import Call, Core, Memory, Snapshot
+from tpu_magic.protocol.snapshot import Call, CoreStatus, Memory, Snapshot
 from tpu_magic.units import GIB
-from tpu_magic.watch.alarm import AlarmClock
-from tpu_magic.watch.ram_guard import check_ram
-from tpu_magic.watch.verdict import judge
+from tpu_magic.watch.hangs import judge
+from tpu_magic.watch.monitor import AlarmClock
+from tpu_magic.watch.ram import check_ram
 
 STEP = Call("all_reduce", Frame("Cell 1", 9, "f", "step()", True))
 STRAY = Call("all_reduce", Frame("Cell 1", 5, "f", "stray()", True))
@@ -19,11 +19,11 @@ STRAY = Call("all_reduce", Frame("Cell 1", 5, "f", "stray()", True))
 
 def core(rank, silent, calls=(), /, **fields):
     times = {"since_progress": silent, "since_output": silent, "since_activity": silent}
-    return Core(rank, **{**times, "collectives": len(calls), "ledger": tuple(calls), **fields})
+    return CoreStatus(rank, **{**times, "collectives": len(calls), "collective_log": tuple(calls), **fields})
 
 
 def snapshot(*cores, **fields):
-    return Snapshot(0, cores, Core(None, stage=b.Stage.SPAWNING), **fields)
+    return Snapshot(0, cores, CoreStatus(None, stage=c.Stage.SPAWNING), **fields)
 
 
 def verdict(*cores, timeout=None, **fields):
@@ -33,30 +33,30 @@ def verdict(*cores, timeout=None, **fields):
 
 def test_a_lazy_tpu_deadlock_needs_no_core_inside_a_collective():
     def at(silent, **fields):
-        ahead = [core(rank, silent, [STEP] * 45, **{"wait": b.IN_SYNC, **fields}) for rank in (0, 2)]
-        return verdict(ahead[0], core(1, silent, [STEP] * 40, stage=b.Stage.DONE), ahead[1])
+        ahead = [core(rank, silent, [STEP] * 45, **{"wait": c.IN_SYNC, **fields}) for rank in (0, 2)]
+        return verdict(ahead[0], core(1, silent, [STEP] * 40, stage=c.Stage.DONE), ahead[1])
 
     assert (at(0.4), at(0.5)) == (None, ("collective-mismatch", [1]))
-    for on_its_way in ({"wait": b.NOT_WAITING}, {"calls": 46}, {"since_heartbeat": 1}):
+    for on_its_way in ({"wait": c.NOT_WAITING}, {"calls": 46}, {"since_heartbeat": 1}):
         assert (at(9.9, **on_its_way), at(10, **on_its_way)) == (None, ("collective-mismatch", [1]))
 
 
 def test_a_core_that_has_returned_and_is_yet_to_send_its_last_collective_is_no_quick_deadlock():
-    late = core(1, 5, [STEP] * 44, stage=b.Stage.RETURNED, calls=45)
-    assert verdict(core(0, 5, [STEP] * 45, wait=b.IN_SYNC), late) is None
+    late = core(1, 5, [STEP] * 44, stage=c.Stage.RETURNED, calls=45)
+    assert verdict(core(0, 5, [STEP] * 45, wait=c.IN_SYNC), late) is None
 
 
 def test_a_core_that_is_computing_puts_off_a_mismatch():
-    assert verdict(core(0, 10, [STEP], thread_busy=True), core(1, 10, stage=b.Stage.DONE)) is None
+    assert verdict(core(0, 10, [STEP], thread_busy=True), core(1, 10, stage=c.Stage.DONE)) is None
 
 
 def test_of_two_cores_the_one_that_leaves_the_routine_is_blamed():
-    assert verdict(core(0, 10, [STEP] * 3), core(1, 10, [STEP] * 2, stage=b.Stage.DONE))[1] == [1]
-    assert verdict(core(0, 10, [STEP, STRAY]), core(1, 10, [STEP], stage=b.Stage.DONE))[1] == [0]
+    assert verdict(core(0, 10, [STEP] * 3), core(1, 10, [STEP] * 2, stage=c.Stage.DONE))[1] == [1]
+    assert verdict(core(0, 10, [STEP, STRAY]), core(1, 10, [STEP], stage=c.Stage.DONE))[1] == [0]
 
 
 def test_a_stray_call_that_paired_up_is_named_by_its_own_line():
-    done = [core(rank, 10, [STEP] * 4, stage=b.Stage.DONE) for rank in (1, 2)]
+    done = [core(rank, 10, [STEP] * 4, stage=c.Stage.DONE) for rank in (1, 2)]
     found = judge(snapshot(core(0, 10, [STEP, STEP, STRAY, STEP, STEP]), *done), Limits())
     assert found.cores == [0] and "stray()" in found.message
 
@@ -97,7 +97,7 @@ def test_the_alarm_counts_down_snoozes_and_clears():
 
 
 def test_the_ram_guard_says_what_would_fit():
-    cores = [Core(rank, pid=rank + 1, ram=5 * GIB, worker_ram=4 * GIB, workers=4) for rank in range(8)]
+    cores = [CoreStatus(rank, pid=rank + 1, ram=5 * GIB, worker_ram=4 * GIB, workers=4) for rank in range(8)]
     full = snapshot(*cores, ram=40 * GIB, memory=Memory(42 * GIB, GIB))
     assert check_ram(full, None).code == "host-oom" and check_ram(full, None).fix.startswith("num_workers=3 ")
     assert check_ram(replace(full, memory=Memory(48 * GIB, 6 * GIB)), None).code == "ram-pressure"

@@ -88,7 +88,7 @@ def probe_source(imports: str, all_reduce: str) -> str:
 import torch
 {imports}
 from tpu_magic.protocol.events import ProbePassed
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
 
 def passed():
     current().swap("the probe", None)

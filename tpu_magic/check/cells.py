@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tpu_magic.source.calls import walk
-from tpu_magic.source.ipython_syntax import asks_for_help, command_in
+from tpu_magic.source.cell import asks_for_help, command_in
 
 _WRAPPING_MAGICS = {"time", "timeit", "capture", "prun", "tpu_train"}
 _SHELL_MAGICS = {"bash", "sh", "shell", "script", "system", "sx"}

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_magic.check.call_graph import Reach
 from tpu_magic.check.cells import CodeCell, parse_code_cell
 from tpu_magic.check.code import CodeChecker
 from tpu_magic.check.files import source_of
 from tpu_magic.check.findings import Finding
-from tpu_magic.check.reach import Reach
-from tpu_magic.check.recipes import Recipes
+from tpu_magic.check.old_installs import Recipes, check_settings
 from tpu_magic.check.removed import RemovedNames
-from tpu_magic.check.settings import check_settings
 
 
 @dataclass

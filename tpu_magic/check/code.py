@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from tpu_magic.check.call_graph import Reach, last_word
 from tpu_magic.check.cells import CodeCell
 from tpu_magic.check.findings import Finding, replacing
-from tpu_magic.check.reach import Reach, last_word
 from tpu_magic.diagnosis.catalogue import finding
 
 _SPAWN = "torch_xla.distributed.xla_multiprocessing.spawn"

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tpu_magic.check.call_graph import Reach
 from tpu_magic.check.cells import CodeCell
 from tpu_magic.check.check import Checked, check_notebook, code_cells
 from tpu_magic.check.files import read_notebook, source_of, write_text
 from tpu_magic.check.findings import Edit
-from tpu_magic.check.reach import Reach
-from tpu_magic.check.recipes import Recipes
-from tpu_magic.check.watching import last_readers, watched
+from tpu_magic.check.insert_magic import last_readers, watched
+from tpu_magic.check.old_installs import Recipes
 from tpu_magic.errors import BadUsage
 
 _MARK = "tpu_magic_fix"

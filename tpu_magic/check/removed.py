@@ -4,9 +4,9 @@ import ast
 import copy
 from collections.abc import Iterator
 
+from tpu_magic.check.call_graph import Reach
 from tpu_magic.check.cells import CodeCell
 from tpu_magic.check.findings import Edit, Finding, dropping, replacing
-from tpu_magic.check.reach import Reach
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.diagnosis.removed import USUAL_ALIASES, Removal, removal_of
 

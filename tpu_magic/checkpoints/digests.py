@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from tpu_magic.transfer.models import ATOMS
-from tpu_magic.transfer.patches import is_frame
+from tpu_magic.transfer.to_notebook.update_in_place import is_frame
 from tpu_magic.units import GIB, MIB
 
 WHOLE, SAMPLE = GIB, 16 * MIB

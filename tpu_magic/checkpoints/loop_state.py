@@ -12,8 +12,8 @@ from tpu_magic.checkpoints.loop_values import decoded, encoded, put_into
 from tpu_magic.checkpoints.state import Copier
 from tpu_magic.checkpoints.survey import Part, Survey, set_attribute
 from tpu_magic.transfer.models import is_model
-from tpu_magic.transfer.patches import is_frame
 from tpu_magic.transfer.places import MISSING
+from tpu_magic.transfer.to_notebook.update_in_place import is_frame
 from tpu_magic.units import MIB
 
 # Up to this size, only an array's changed elements are saved. One fold's checkpoint then leaves the others' rows alone.

@@ -15,7 +15,7 @@ import torch
 from tpu_magic.checkpoints import state
 from tpu_magic.checkpoints.survey import GENERATORS, generator_state
 from tpu_magic.transfer.models import ATOMS, is_model, unwrapped
-from tpu_magic.transfer.patches import container_recipe, fill, is_frame
+from tpu_magic.transfer.to_notebook.update_in_place import container_recipe, fill, is_frame
 
 _CONTAINERS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, OrderedDict, Counter)

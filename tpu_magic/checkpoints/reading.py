@@ -65,7 +65,7 @@ def read_checkpoint(path: Path, rank: int, world_size: int | None, secrets: Secr
     return {**saved, "states": states, "position": state.revived(saved["position"])}
 
 
-def fill_hollow(path: Path, stateful: dict[str, Any], secrets: SecretFilter) -> None:
+def load_weights_into(path: Path, stateful: dict[str, Any], secrets: SecretFilter) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{path} is gone")
     states = read_checkpoint(path, 0, None, secrets)["states"]

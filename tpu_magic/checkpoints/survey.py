@@ -30,10 +30,10 @@ from tpu_magic.protocol.frames import is_library
 from tpu_magic.source.loop_code import Code, function_code
 from tpu_magic.source.names import global_reads, global_writes
 from tpu_magic.transfer.models import ATOMS, is_machinery, is_model, is_optimizer, is_scheduler, unwrapped
-from tpu_magic.transfer.parcel import Packed
-from tpu_magic.transfer.patches import is_frame
+from tpu_magic.transfer.pickle_file import PickleTarget
 from tpu_magic.transfer.pickling import Pickler
 from tpu_magic.transfer.places import LONGEST, MISSING, Place, is_own, is_own_module, item, places_of_a_function
+from tpu_magic.transfer.to_notebook.update_in_place import is_frame
 
 # A "value" is saved whole, and an "object" part by part. The last two cannot be saved.
 Kind = Literal["value", "object", "stateful", "generator", "iterator", "opaque"]
@@ -429,7 +429,7 @@ def _pickle_digest(value: Any) -> int:
     if callable(value) or issubclass(type(value), ModuleType) or type(value).__module__.startswith(_CHANGED_BY_USE):
         return 0
     try:
-        Pickler(packed := Packed(SAMPLE), {}, share_globals=False).dump(value)
+        Pickler(packed := PickleTarget(SAMPLE), {}, share_globals=False).dump(value)
     except Exception:  # whatever the object's own methods raise
         return 0
     return digest([*packed.stream, *map(bytes, packed.buffers)])

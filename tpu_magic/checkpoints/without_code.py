@@ -25,7 +25,7 @@ class Inert:
         return self
 
 
-class _Unpickler(pickle.Unpickler):
+class _InertUnpickler(pickle.Unpickler):
     """Gives an Inert for everything."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -34,7 +34,7 @@ class _Unpickler(pickle.Unpickler):
 
 def load_inert(path: Path) -> Any:
     with open(path, "rb") as file:
-        return _Unpickler(file).load()
+        return _InertUnpickler(file).load()
 
 
 def _harmless() -> list[Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class Explanation(NamedTuple):
     """What the troubleshooting page says about one code."""
 
     area: str
@@ -314,7 +314,7 @@ _TABLE: dict[str, dict[str, tuple[str, str]]] = {
     },
 }
 
-CATALOGUE = {code: Entry(area, *entry) for area, codes in _TABLE.items() for code, entry in codes.items()}
+CATALOGUE = {code: Explanation(area, *entry) for area, codes in _TABLE.items() for code, entry in codes.items()}
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Host(Protocol):
     def dump_stacks(self, frozen: Sequence[int], starved: Sequence[int]) -> None:
         """Gets the stacks of frozen slots, and of starved ones' loader workers, into the next report."""
 
-    def order(self, slots: Sequence[int], counter: int, value: int) -> None:
+    def send_command(self, slots: Sequence[int], counter: int, value: int) -> None:
         """Sets one of the board's counters that are the kernel's to write."""
 
     def answer(self, slot: int, line: str) -> None:

@@ -20,7 +20,7 @@ from typing import Protocol
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
-from tpu_magic.install.loaded import keep_loaded_releases
+from tpu_magic.install.keep_imported_torch import keep_loaded_releases
 from tpu_magic.install.plan import Plan
 from tpu_magic.ipc.channels import Tail, memory_file
 from tpu_magic.machine.interrupts import interrupts_deferred

@@ -2,6 +2,8 @@
 
 All are anonymous and in memory: no pipe can fill, a full disk cannot stop training, and nothing is
 left to clean up when a process is killed.
+
+Messages, with file descriptors attached, from the kernel to its launcher or its cores, and back.
 """
 
 from __future__ import annotations
@@ -14,17 +16,22 @@ import json
 import mmap
 import os
 import pickle
+import selectors
 import signal
+import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tpu_magic.protocol.board import SLOT_WORDS
+from tpu_magic.protocol.counters import SLOT_WORDS
 from tpu_magic.protocol.events import URGENT, Event
 
 # Makes a worker dump its stacks. Its default action is nothing, so it harms no other program.
 DUMP_SIGNAL = signal.SIGURG
 # Each slot's room for a line to its debugger.
 _ANSWER_BYTES = 2**20
+# Linux passes at most this many descriptors in one message.
+_MOST_DESCRIPTORS = 253
 
 
 def memory_file(name: str, *, append: bool = False) -> int:
@@ -53,19 +60,19 @@ class Channels:
     bell: int
     answers: int
     replies: int
-    board: int
+    counter_file: int
     events: int
     # By slot of the board.
     streams: list[Streams]
 
     @classmethod
     def create(cls, cores: int, cells: int) -> Channels:
-        board = memory_file("board")
-        os.ftruncate(board, (cores + 1) * SLOT_WORDS * 8)
+        counter_file = memory_file("counters")
+        os.ftruncate(counter_file, (cores + 1) * SLOT_WORDS * 8)
         streams = [Streams(*(memory_file(name, append=True) for name in Streams._fields)) for _ in range(cores + 1)]
         bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         replies, events = memory_file("replies", append=True), memory_file("events", append=True)
-        return cls(cells, bell, memory_file("answers"), replies, board, events, streams)
+        return cls(cells, bell, memory_file("answers"), replies, counter_file, events, streams)
 
     @classmethod
     def from_descriptors(cls, fds: list[int]) -> Channels:
@@ -73,7 +80,7 @@ class Channels:
         return cls(fds[0], fds[1], fds[2], fds[3], fds[4], fds[5], streams)
 
     def descriptors(self) -> list[int]:
-        shared = (self.cells, self.bell, self.answers, self.replies, self.board, self.events)
+        shared = (self.cells, self.bell, self.answers, self.replies, self.counter_file, self.events)
         return [*shared, *(fd for streams in self.streams for fd in streams)]
 
     def close(self) -> None:
@@ -159,7 +166,7 @@ class EventReader:
         return events
 
 
-class Board:
+class CounterFile:
     """The board's file, mapped as one array of counters for each slot."""
 
     def __init__(self, fd: int) -> None:
@@ -171,3 +178,45 @@ class Board:
         for slot in self.slots:
             slot.release()
         self._map.close()
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+class Link:
+    """One end of a socket pair."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+
+    def send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        # The body travels as a file, so a long message never blocks on a peer that is not reading.
+        with open(memory_file("message"), "wb") as body:
+            pickle.dump(message, body)
+            body.flush()
+            socket.send_fds(self._socket, [b"!"], [body.fileno(), *fds])
+
+    def wait(self, timeout: float, *others: int) -> bool:
+        """Sleeps until a message or the peer's end is there, or one of `others` is readable."""
+        with selectors.PollSelector() as selector:
+            for fd in (self._socket.fileno(), *others):
+                selector.register(fd, selectors.EVENT_READ)
+            return any(key.fd == self._socket.fileno() for key, _ in selector.select(timeout))
+
+    def receive(self) -> tuple[Any, list[int]]:
+        """Raises EOFError once the peer is gone."""
+        try:
+            _, fds, _, _ = socket.recv_fds(self._socket, 1, _MOST_DESCRIPTORS)
+        except ConnectionError as error:
+            raise EOFError from error
+        if not fds:
+            raise EOFError
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        with open(fds[0], "rb") as body:
+            body.seek(0)
+            return pickle.load(body), fds[1:]
+
+    def close(self) -> None:
+        self._socket.close()

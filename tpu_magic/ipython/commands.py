@@ -9,43 +9,41 @@ from typing import Any
 from IPython.display import display
 
 from tpu_magic.errors import BadUsage, DiagnosedError, RunError, SetupError
-from tpu_magic.ipython.absent import AbsentWatch
-from tpu_magic.ipython.chip_watch import ChipWatch, guess_taker
-from tpu_magic.ipython.keeping import Keeper
-from tpu_magic.ipython.notebook import notebook_of, notebook_path
+from tpu_magic.ipython.absent_variables import AbsentWatch
+from tpu_magic.ipython.chip_holder_warning import ChipWatch, guess_taker
+from tpu_magic.ipython.notebook import notebook_of, notebook_path, show_syntax_errors_briefly
 from tpu_magic.ipython.post_mortem import PostMortem, heeding_pdb
 from tpu_magic.ipython.restart import KernelRestarting, offer_restart, restart, restore_after_restart
-from tpu_magic.ipython.tracebacks import show_syntax_errors_briefly
+from tpu_magic.ipython.restore_button import RestoreButton
 from tpu_magic.machine.holders import node_held_by
 from tpu_magic.options import RunOptions, SetupOptions
 from tpu_magic.protocol.frames import Sources
-from tpu_magic.record.library import Library
-from tpu_magic.run.calls import Place
-from tpu_magic.run.doctor import examine
-from tpu_magic.run.past_runs import show_runs
-from tpu_magic.run.request import Request, check_sendable
+from tpu_magic.record.index import RunIndex
+from tpu_magic.run.call import Frontend
+from tpu_magic.run.reporting.past_runs import show_runs
+from tpu_magic.run.request import Request, check_sendable, script_request
 from tpu_magic.run.runner import Runner
-from tpu_magic.run.script import script_request
 from tpu_magic.run.session import current_session
-from tpu_magic.run.setup import Setup, prove
+from tpu_magic.setup.doctor import examine
+from tpu_magic.setup.setup import Setup, prove
 from tpu_magic.source.cell import cell_program, parse_cell
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
 from tpu_magic.views.text import listed
 from tpu_magic.views.widget import is_attended, screen_for
 
 
-class Commands:
+class MagicCommands:
     """What each magic does, once its flags are parsed."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._session = current_session()
-        self._session.library = Library(Path(shell.starting_dir), notebook_path(shell))
+        self._session.run_index = RunIndex(Path(shell.starting_dir), notebook_path(shell))
         self._undo_patch = show_syntax_errors_briefly()
         for profile in self._session.profiles.values():
             profile.prepare_kernel()
         self._chip_watch = ChipWatch(shell, self._session)
-        self._keeper = Keeper(shell, self._session)
+        self._restore_button = RestoreButton(shell, self._session)
         self._absent_watch = AbsentWatch(shell, self._session.absent)
         self._post_mortem = PostMortem(shell, self._session)
 
@@ -121,7 +119,7 @@ class Commands:
         if restore is not None:
             if len(wanted) > 1:
                 raise BadUsage("--restore takes one run. Names go after it, as in `--restore model,optimizer`.")
-            print(self._keeper.restore(wanted[0] if wanted else None, restore))
+            print(self._restore_button.restore(wanted[0] if wanted else None, restore))
             if not export:
                 return
         bundle = show_runs(wanted, export, of_all, with_output)
@@ -137,14 +135,16 @@ class Commands:
             Runner(self._session, request, place.open_screen, place.offer_button).execute()
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Place]:
+    def place(self) -> Iterator[Frontend]:
         """For one run or map, once the session is set up."""
         with self._session.exclusively(RunError):
             if not self._session.is_set_up:
                 self._setup(self._session.implied_setup())
-            self._keeper.withdraw_button()
+            self._restore_button.withdraw_button()
             with self._offering_restart():
-                yield Place(notebook_of(self._shell), lambda: screen_for(self._shell), self._keeper.offer_button)
+                yield Frontend(
+                    notebook_of(self._shell), lambda: screen_for(self._shell), self._restore_button.offer_button
+                )
 
     def reset(self, restart_kernel: bool) -> None:
         if restart_kernel and hasattr(self._shell, "kernel") and not is_attended(self._shell):
@@ -153,9 +153,9 @@ class Commands:
             self._reset(restart_kernel)
 
     def _reset(self, restart_kernel: bool) -> None:
-        lost = self._session.keeping.only_theirs()
+        lost = self._session.kept_cores.only_theirs()
         of_the_cores = f" The kept cores' own values of these are gone with them: {listed(lost)}." * bool(lost)
-        self._session.keeping.end()
+        self._session.kept_cores.end()
         self._session.host.close()
         if restart_kernel:
             self._session.close()
@@ -179,10 +179,10 @@ class Commands:
     def shut_down(self) -> None:
         self._undo_patch()
         self._chip_watch.stop()
-        self._keeper.close()
+        self._restore_button.close()
         self._absent_watch.close()
         self._post_mortem.close()
-        self._session.keeping.end()
+        self._session.kept_cores.end()
         self._disarm()
         self._session.close()
         self._session.is_set_up = False

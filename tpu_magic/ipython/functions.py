@@ -11,39 +11,39 @@ from tpu_magic.errors import RunError, interrupt_told_briefly
 from tpu_magic.ipython.magics import commands_of
 from tpu_magic.ipython.post_mortem import heeding_pdb
 from tpu_magic.options import options_from_keywords
-from tpu_magic.run.calls import Place, call_request, check_function, outcome_of
-from tpu_magic.run.mapping import Mapper
+from tpu_magic.run.call import Frontend, call_request, check_function, outcome_of
+from tpu_magic.run.map import Mapper
 from tpu_magic.run.request import Notebook
 from tpu_magic.run.runner import Runner
 from tpu_magic.run.session import current_session
-from tpu_magic.run.setup import Setup
+from tpu_magic.setup.setup import Setup
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.screen import PlainScreen
-from tpu_magic.worker.seat import seats
+from tpu_magic.worker.core import local_cores
 
 
 @contextlib.contextmanager
-def _place() -> Iterator[Place]:
-    if seats():
+def _frontend() -> Iterator[Frontend]:
+    if local_cores():
         raise RuntimeError("This code is on the cores already. Use tpu_magic.call and map in an ordinary cell.")
     if shell := get_ipython():
-        with interrupt_told_briefly(), commands_of(shell).place() as place:
-            yield place
+        with interrupt_told_briefly(), commands_of(shell).frontend() as frontend:
+            yield frontend
         return
     session = current_session()
     with session.exclusively(RunError):
         if not session.is_set_up:
             Setup(session, session.implied_setup(), Checklist()).run()
-        yield Place(Notebook(vars(sys.modules["__main__"])), PlainScreen)
+        yield Frontend(Notebook(vars(sys.modules["__main__"])), PlainScreen)
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], flags: dict[str, Any]) -> Any:
     options = heeding_pdb(get_ipython(), options_from_keywords("tpu_magic.call", flags))
     check_function(function, len(args))
     arguments = {f"_argument_{number}": value for number, value in enumerate(args, 1)}
-    with _place() as place:
-        request = call_request(function, arguments, options, place.notebook)
-        outcome = outcome_of(Runner(current_session(), request, place.open_screen, place.offer_button))
+    with _frontend() as frontend:
+        request = call_request(function, arguments, options, frontend.notebook)
+        outcome = outcome_of(Runner(current_session(), request, frontend.open_screen, frontend.offer_button))
     if outcome.error:
         raise outcome.error
     return outcome.value
@@ -52,5 +52,5 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], flags: dict[str, A
 def map_items(function: Callable[..., Any], items: Iterable[Any], flags: dict[str, Any]) -> list[Any]:
     options = options_from_keywords("tpu_magic.map", flags)
     check_function(function, 1)
-    with _place() as place:
-        return Mapper(current_session(), place, function, items, options).execute()
+    with _frontend() as frontend:
+        return Mapper(current_session(), frontend, function, items, options).execute()

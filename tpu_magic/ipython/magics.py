@@ -10,10 +10,10 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 
 from tpu_magic import options as flags
 from tpu_magic.errors import BadUsage, DiagnosedError, HelpWanted, interrupt_told_briefly
-from tpu_magic.ipython.scope import callers_scope
+from tpu_magic.ipython.notebook import callers_scope
 from tpu_magic.options import RunOptions, SetupOptions, options_from
 from tpu_magic.parsing import Parser
-from tpu_magic.run.vaults import watch_vaults
+from tpu_magic.run.platform_secrets import watch_secret_stores
 
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
 _TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
@@ -49,12 +49,12 @@ class TpuMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self.watching_vaults = watch_vaults()
+        self.watching_secret_stores = watch_secret_stores()
 
     def load(self) -> Any:
-        from tpu_magic.ipython.commands import Commands
+        from tpu_magic.ipython.commands import MagicCommands
 
-        self.loaded = self.loaded or Commands(self.shell)
+        self.loaded = self.loaded or MagicCommands(self.shell)
         return self.loaded
 
     @contextlib.contextmanager
@@ -142,6 +142,6 @@ def unregister(shell: Any) -> None:
                 manager.magics[kind].pop(name, None)
         if registered in shell.configurables:
             shell.configurables.remove(registered)
-        registered.watching_vaults.close()
+        registered.watching_secret_stores.close()
         if registered.loaded:
             registered.loaded.shut_down()

@@ -1,9 +1,18 @@
-"""The shell's namespace and cells, as a run sees them."""
+"""The shell's namespace and cells, as a run sees them.
+
+Gives a cell the variables of the function that runs it, as `run_cell_magic` does not.
+Keeps our frames out of what IPython shows for a mistake in a cell.
+"""
 
 import os
 import re
+import sys
+import traceback
+from collections.abc import Callable
 from typing import Any
 
+from tpu_magic.patching import OPTIONAL, wrap
+from tpu_magic.protocol.frames import is_library
 from tpu_magic.run.request import Notebook
 
 # `_` and `_7` hold what cells have shown, which is the user's.
@@ -19,3 +28,27 @@ def notebook_of(shell: Any) -> Notebook:
 def notebook_path(shell: Any) -> str:
     """VS Code and Jupyter's server tell it. Colab and Kaggle do not, and have one notebook a machine."""
     return str(shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME", ""))
+
+
+def callers_scope(shell: Any, line: str) -> tuple[str, dict[str, Any]]:
+    """The magic's line with `{name}` and `$name` filled in, and the local variables of the code that ran it."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][1:]  # holding its own would be a cycle
+    depth = next((at + 2 for at, frame in enumerate(frames[:-1]) if frame.f_code.co_name == "run_cell_magic"), None)
+    caller = frames[depth - 1] if depth else None
+    if caller is None or caller.f_locals is caller.f_globals:
+        return shell.var_expand(line, depth or 0), {}
+    if caller.f_globals is not shell.user_ns and is_library(caller.f_code.co_filename):
+        return shell.var_expand(line, depth), {}
+    return shell.var_expand(line, depth), dict(caller.f_locals)
+
+
+def _show_syntax_error(
+    show: Callable[..., None], shell: Any, filename: str | None = None, running_compiled_code: bool = False
+) -> None:
+    """IPython asks any other exception how it wants to be shown."""
+    is_ours = ", tpu_train " in (getattr(sys.exc_info()[1], "filename", None) or "")
+    show(shell, filename, running_compiled_code and not is_ours)
+
+
+def show_syntax_errors_briefly() -> Callable[[], None]:
+    return wrap("IPython.core.interactiveshell:InteractiveShell.showsyntaxerror", _show_syntax_error, OPTIONAL)

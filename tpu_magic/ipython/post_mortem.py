@@ -6,7 +6,7 @@ from typing import Any
 
 from tpu_magic.errors import RunError
 from tpu_magic.options import RunOptions
-from tpu_magic.run.debugging import debug_kept_cores
+from tpu_magic.run.debug_console import debug_kept_cores
 from tpu_magic.run.session import Session
 from tpu_magic.views.screen import PlainScreen
 
@@ -35,7 +35,7 @@ class PostMortem:
             return None
         session = self._session
         with session.exclusively(RunError):
-            kept, run = session.keeping.living(self._shell.user_ns), session.last_run
+            kept, run = session.kept_cores.living(self._shell.user_ns), session.last_run
             if (
                 kept
                 and run
@@ -43,6 +43,6 @@ class PostMortem:
                 and run.diagnosis is error.diagnosis
                 and kept.failed_slot is not None
             ):
-                return debug_kept_cores(kept.launch, kept.failed_slot, PlainScreen())
+                return debug_kept_cores(kept.group, kept.failed_slot, PlainScreen())
         print("The frames of that run have ended with its cell. To debug it, run it again with `--pdb`, or `%pdb on`.")
         return None

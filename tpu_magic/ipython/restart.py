@@ -6,9 +6,9 @@ from typing import Any
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.ipython.notebook import notebook_of
-from tpu_magic.ipython.variables import restore_variables, save_variables, set_aside
+from tpu_magic.ipython.saved_variables import restore_variables, save_variables, set_aside
 from tpu_magic.machine.platform import home
-from tpu_magic.run.vaults import known_secrets
+from tpu_magic.run.platform_secrets import known_secrets
 from tpu_magic.transfer.secret_filter import SecretFilter
 from tpu_magic.views import html as h
 from tpu_magic.views.checklist import Checklist
@@ -42,14 +42,14 @@ def restart(shell: Any) -> str:
     notebook = notebook_of(shell)
     try:
         secrets = SecretFilter(known_secrets(notebook.visible(), notebook.history))
-        carried = save_variables(path, notebook.namespace, notebook.hidden, secrets)
+        saved = save_variables(path, notebook.namespace, notebook.hidden, secrets)
     except OSError as error:
         raise BadUsage(
             f"the kernel was not restarted, because its variables could not be saved: {error}. "
             "Free some disk space, or set TPU_MAGIC_HOME to a folder that has room."
         ) from None
     shell.kernel.do_shutdown(restart=True)
-    lost = (f" Could not be saved: {with_reasons(carried.left)}." if carried.left else "") + waiting
+    lost = (f" Could not be saved: {with_reasons(saved.left)}." if saved.left else "") + waiting
     return f"Restarting the kernel. Run `%load_ext tpu_magic` and `%tpu_setup` to get your variables back.{lost}"
 
 
@@ -88,11 +88,11 @@ def restore_after_restart(shell: Any, checklist: Checklist) -> None:
     if path is None or not path.exists():
         return
     try:
-        carried = restore_variables(path, shell.user_ns)
+        saved = restore_variables(path, shell.user_ns)
     except (OSError, ValueError) as error:
         return checklist.caution(f"The variables in {path} were not restored: {error}.")
-    checklist.passed(f"Restored from before the restart: {listed(carried.returned) or 'nothing'}")
-    if carried.left:
-        checklist.caution(f"Not restored: {with_reasons(carried.left)}")
-    if carried.masked:
-        checklist.caution(f"Secrets are not stored, so set them again in: {listed(carried.masked)}")
+    checklist.passed(f"Restored from before the restart: {listed(saved.returned) or 'nothing'}")
+    if saved.left:
+        checklist.caution(f"Not restored: {with_reasons(saved.left)}")
+    if saved.masked:
+        checklist.caution(f"Secrets are not stored, so set them again in: {listed(saved.masked)}")

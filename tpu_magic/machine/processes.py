@@ -1,11 +1,20 @@
-"""Finding and ending the processes that we started, and no others."""
+"""Finding and ending the processes that we started, and no others.
+
+Has a process of ours write its stacks, by signal.
+Tries in a fork what could crash this process.
+"""
 
 import contextlib
 import ctypes
+import faulthandler
 import os
+import re
+import resource
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +25,8 @@ MARKER = "TPU_MAGIC_OWNER"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Only a process that is stuck in a driver takes this long, even on a full machine.
+_SECONDS_TO_ANSWER = 3
 
 
 def adopt_orphans() -> None:
@@ -145,3 +156,49 @@ def proportional_size(pid: int) -> int:
         return int(psutil.Process(pid).memory_full_info().pss)
     except (psutil.Error, OSError):
         return 0
+
+
+def request_dump(pid: int, signal: int, has_begun: Callable[[], bool]) -> None:
+    """Returns once the dump is whole: it is written line by line, and its thread blocks the signal until the end."""
+    with contextlib.suppress(OSError):
+        always_blocking, deadline = _threads_blocking(pid, signal), time.monotonic() + _SECONDS_TO_ANSWER
+        os.kill(pid, signal)
+        while time.monotonic() < deadline:
+            if has_begun() and _threads_blocking(pid, signal) <= always_blocking:
+                return
+            time.sleep(0.01)
+
+
+def can_dump(pid: int, signal: int) -> bool:
+    """A fork of a core can; a program that the cell has started cannot."""
+    return _is_in_mask(Path(f"/proc/{pid}"), "SigCgt", signal)
+
+
+def _threads_blocking(pid: int, signal: int) -> set[str]:
+    return {task.name for task in Path(f"/proc/{pid}/task").iterdir() if _is_in_mask(task, "SigBlk", signal)}
+
+
+def _is_in_mask(task: Path, name: str, signal: int) -> bool:
+    mask = re.search(rf"{name}:\s*(\w+)", text_of(task / "status"))
+    return bool(mask and int(mask[1], 16) >> (signal - 1) & 1)
+
+
+def try_in_a_fork(question: Callable[[], object], seconds: int) -> int | None:
+    """0 for yes, 1 for no or an exception, minus the signal that ended it, or None if there was no room for a fork."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about forking a process with threads
+            pid = os.fork()
+    except OSError:
+        return None
+    if pid == 0:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(seconds)  # a fork can inherit a lock that nobody will release
+            os._exit(0 if question() else 1)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

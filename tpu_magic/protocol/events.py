@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.protocol.frames import Frame, Stack
-from tpu_magic.protocol.snapshot import Call, EarlyRead, Outlook, Progress
+from tpu_magic.protocol.snapshot import Call, EarlyRead, LoopProgress, Progress
 
 
 class Event:
@@ -14,8 +14,8 @@ class Event:
 
 
 # Colab's Secrets, Kaggle's, and Colab's when huggingface_hub looks there by itself.
-Vault = Literal["colab", "kaggle", "hub"]
-BODY = -1
+SecretStore = Literal["colab", "kaggle", "hub"]
+JOB_PROCESS = -1
 # It begins a line for a debugger that all cores get at once.
 ON_ALL_CORES = "all "
 
@@ -61,7 +61,7 @@ class SecretWanted(Event):
     """A core waits for the kernel to fetch one of the platform's secrets, and to reply to `request`."""
 
     request: str
-    vault: Vault
+    store: SecretStore
     name: str
 
 
@@ -143,7 +143,7 @@ class BarMoved(Event):
 class LookedAhead(Event):
     """What core 0's loops say of the whole run."""
 
-    outlook: Outlook | None
+    loop_progress: LoopProgress | None
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ class ResultsWritten(Event):
     """The JSON of their manifest. Hollow ones get their weights from the next checkpoint."""
 
     manifest: dict[str, Any]
-    is_hollow: bool = False
+    lacks_weights: bool = False
     # On kept cores: the keys of the notebook's objects that they name, and that this cell did not send.
     keys: dict[int, int] = field(default_factory=dict)
     # By gap of the manifest, the secret that has been taken out.
@@ -256,7 +256,7 @@ class CellEnded(Event):
     names: frozenset[str] = frozenset()
     bound: frozenset[str] | None = None
     # From core 0, for those that the cell may have changed: the variables and keys that each leads to.
-    leads: dict[str, frozenset[str | int]] = field(default_factory=dict)
+    referenced: dict[str, frozenset[str | int]] = field(default_factory=dict)
     # Of the objects that it shares with the notebook.
     keys: frozenset[int] = frozenset()
 

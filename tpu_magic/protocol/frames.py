@@ -116,8 +116,8 @@ class Sources:
         """The newest stack of each thread in faulthandler's output; under 0, the thread that faulted."""
         stacks = {}
         parts = _DUMPED_THREAD.split(text)
-        for kind, ident, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            stacks[int(ident, 16)] = stack = _from_user_code(self.printed_stack(body)[::-1])
+        for kind, ident, job_process in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+            stacks[int(ident, 16)] = stack = _from_user_code(self.printed_stack(job_process)[::-1])
             if kind == "Current thread":
                 stacks[0] = stack
         return stacks

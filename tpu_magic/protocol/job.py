@@ -39,17 +39,17 @@ class Layout:
         return self.processes * self.threads
 
     @property
-    def bodies(self) -> range:
+    def job_processes(self) -> range:
         """Their slots, by host."""
         return range(self.cores + self.hosts - 1, self.cores - 1, -1)
 
     def slot_of(self, host: int, index: int) -> int:
         """`index` is that on the host's own board."""
-        return host * self.host_cores + index if 0 <= index < self.host_cores else self.bodies[host]
+        return host * self.host_cores + index if 0 <= index < self.host_cores else self.job_processes[host]
 
     def host_of(self, slot: int) -> int:
         slot %= self.cores + self.hosts
-        return slot // self.host_cores if slot < self.cores else self.bodies.index(slot)
+        return slot // self.host_cores if slot < self.cores else self.job_processes.index(slot)
 
     @property
     def virtual(self) -> bool:
@@ -119,14 +119,14 @@ class Pod:
     # By host.
     addresses: tuple[str, ...]
     # The socket of this host's post office, and the name that the launch has there.
-    office: str
+    exchange_socket: str
     launch: str
     # The same on all hosts, for a library that opens a port.
     port: int
     # As Ray names it, such as "4x4"; empty off a slice.
     topology: str = ""
     # A folder of this host's under which the notebook's files lie, unless they are in a folder that it shares.
-    mirror: str = ""
+    host_files: str = ""
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,13 @@ class Job:
     # Dotted names in libraries that the launcher imports once, for this and all later runs.
     preload: list[str] = field(default_factory=list)
     # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
-    ambient: bytes = b""
+    process_state: bytes = b""
     backend: str = "torch_xla"
     attempt: int = 1
     limits: Limits = Limits()
     compile_cache: str = ""
     # For an item of a map: which of the chips it has, and how many there are.
-    lane: tuple[int, int] | None = None
+    map_slot: tuple[int, int] | None = None
     # It reads the same in all processes of a machine.
     clock: Callable[[], float] = time.monotonic
     pod: Pod | None = None
@@ -165,7 +165,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessChanges:
     """What the notebook has changed about itself since the last cell on kept cores."""
 
     directory: str | None = None
@@ -173,12 +173,12 @@ class Surroundings:
     # None removes a variable.
     environment: dict[str, str | None] = field(default_factory=dict)
     # As a job's. Its random states count only if the notebook has been seeded anew.
-    ambient: bytes = b""
+    process_state: bytes = b""
     is_reseeded: bool = False
 
 
 @dataclass(frozen=True)
-class Sequel:
+class KeptUpdate:
     """For a cell on cores that have run others: how their variables stand to the notebook's."""
 
     # Those that the cell may use. Of them, the notebook has a copy of `alike`, and a failed cell has set `unreturned`.
@@ -193,7 +193,7 @@ class Sequel:
     outdated: frozenset[str] = frozenset()
     # The keys that the cores have for objects which the notebook has not taken, or has dropped.
     unshared: frozenset[int] = frozenset()
-    surroundings: Surroundings = Surroundings()
+    process_changes: ProcessChanges = ProcessChanges()
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ class Cell:
     # Whether the cores exit after it.
     is_last: bool = True
     run_id: str = ""
-    sequel: Sequel | None = None
+    kept_update: KeptUpdate | None = None
     # Whether somebody can answer a debugger's prompt.
     can_ask: bool = False
     # The strings and paths among its inputs. A pod's hosts get the files that they name.

@@ -32,12 +32,12 @@ class Reading:
 class SlotReport:
     """One core, or the body. Output, the ledger and a reading are each reported once."""
 
-    # Laid out as in `board.py`, up to the ledger.
+    # Laid out as in `counter_file.py`, up to the ledger.
     counters: Sequence[int]
     stdout: bytes = b""
     stderr: bytes = b""
     # These two only while it makes no progress.
-    ledger: Sequence[int] = ()
+    collective_log: Sequence[int] = ()
     reading: Reading | None = None
     # Of the process with its children, and of the children alone.
     ram: int = 0

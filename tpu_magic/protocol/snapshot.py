@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
+from tpu_magic.protocol.chart_data import Mark, Trace
 from tpu_magic.protocol.frames import Frame, Stack
-from tpu_magic.protocol.traces import Mark, Trace
 from tpu_magic.units import core_list
 
 _MOST_HOSTS_NAMED = 4
@@ -49,7 +49,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class LoopProgress:
     """How far the loops around a step have got, in rounds of the innermost."""
 
     done: float
@@ -72,7 +72,7 @@ class TimeSpent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Core:
+class CoreStatus:
     """All that verdicts and views know of one core."""
 
     # None for the body: the job process, in which a `once` cell runs around its spawns.
@@ -80,8 +80,8 @@ class Core:
     pid: int = 0
     # None where there is only one.
     host: int | None = None
-    stage: b.Stage = b.Stage.RUNNING
-    wait: int = b.NOT_WAITING
+    stage: c.Stage = c.Stage.RUNNING
+    wait: int = c.NOT_WAITING
     steps: int = 0
     rate: float = 0
     sample_rate: float = 0
@@ -113,7 +113,7 @@ class Core:
     early_reads: tuple[EarlyRead, ...] = ()
     clash: Call | None = None
     # The latest collectives, read only while nothing moves.
-    ledger: tuple[Call, ...] = ()
+    collective_log: tuple[Call, ...] = ()
     stack: Stack = ()
     # Of the core's other threads and its loader workers.
     helper_stacks: tuple[Stack, ...] = ()
@@ -131,12 +131,12 @@ class Core:
 
     @property
     def finished(self) -> bool:
-        return self.stage in (b.Stage.RETURNED, b.Stage.DONE)
+        return self.stage in (c.Stage.RETURNED, c.Stage.DONE)
 
     @property
     def is_blocked(self) -> bool:
         """Whether it has nothing to do but wait for its device or for other cores."""
-        return self.finished or self.wait not in (b.NOT_WAITING, b.FOR_DATA)
+        return self.finished or self.wait not in (c.NOT_WAITING, c.FOR_DATA)
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,8 @@ class Snapshot:
 
     elapsed: float
     # By rank. Until a `once` cell spawns, and under SPMD, the job's process is the only one.
-    cores: tuple[Core, ...]
-    body: Core
+    cores: tuple[CoreStatus, ...]
+    job_process: CoreStatus
     ram: int = 0
     memory: Memory | None = None
     # Bytes a second by which the machine's free RAM is falling.
@@ -158,7 +158,7 @@ class Snapshot:
     ram_limit: int | None = None
     traces: dict[str, Trace] = field(default_factory=dict)
     marks: tuple[Mark, ...] = ()
-    outlook: Outlook | None = None
+    loop_progress: LoopProgress | None = None
     # Until --time-limit.
     time_left: float | None = None
     bars: tuple[Progress, ...] = ()
@@ -167,16 +167,20 @@ class Snapshot:
     compiles: int = 0
     cache_hits: int = 0
     # Those of a pod's other hosts.
-    other_bodies: tuple[Core, ...] = ()
+    other_job_processes: tuple[CoreStatus, ...] = ()
 
     @property
-    def bodies(self) -> tuple[Core, ...]:
-        return self.body, *self.other_bodies
+    def job_processes(self) -> tuple[CoreStatus, ...]:
+        return self.job_process, *self.other_job_processes
 
     @functools.cached_property
-    def active(self) -> tuple[Core, ...]:
+    def active(self) -> tuple[CoreStatus, ...]:
         """Those that the run is waiting for."""
-        return self.cores if any(body.stage == b.Stage.SPAWNING for body in self.bodies) else self.bodies
+        return (
+            self.cores
+            if any(job_process.stage == c.Stage.SPAWNING for job_process in self.job_processes)
+            else self.job_processes
+        )
 
     @functools.cached_property
     def _fewest_collectives(self) -> tuple[int, float]:
@@ -184,19 +188,19 @@ class Snapshot:
         free = (core.collectives for core in self.active if not core.is_blocked)
         return min(core.collectives for core in self.active), min(free, default=float("inf"))
 
-    def is_waiting(self, core: Core) -> bool:
+    def is_waiting(self, core: CoreStatus) -> bool:
         """For other cores. A TPU's collectives are lazy, so it waits for them wherever it waits for its device."""
         fewest, fewest_of_the_free = self._fewest_collectives
         has_late_peer = fewest_of_the_free <= core.collectives
-        is_held_up = core.wait == b.IN_COLLECTIVE or core.collectives > fewest or (core.is_blocked and has_late_peer)
-        return core.stage != b.Stage.DONE and is_held_up
+        is_held_up = core.wait == c.IN_COLLECTIVE or core.collectives > fewest or (core.is_blocked and has_late_peer)
+        return core.stage != c.Stage.DONE and is_held_up
 
-    def phase(self, core: Core) -> str:
-        if core.stage == b.Stage.FAILED:
+    def phase(self, core: CoreStatus) -> str:
+        if core.stage == c.Stage.FAILED:
             return "failed"
-        if core.stage == b.Stage.DONE:
+        if core.stage == c.Stage.DONE:
             return "done"
-        if core.stage < b.Stage.RUNNING:
+        if core.stage < c.Stage.RUNNING:
             return "starting"
         if core.is_paused:
             return "in the debugger"
@@ -205,18 +209,18 @@ class Snapshot:
         if core.compiling:
             return "compiling"
         # Every step waits a little. Showing that would only flicker.
-        if core.since_progress > 0.7 and core.wait == b.FOR_DATA:
+        if core.since_progress > 0.7 and core.wait == c.FOR_DATA:
             return "waiting for data"
         if core.since_progress > 0.7 and self.is_waiting(core):
             return "waiting at a collective"
-        return "training" if core.steps and core.stage == b.Stage.RUNNING else "running"
+        return "training" if core.steps and core.stage == c.Stage.RUNNING else "running"
 
 
-def ranks(cores: Iterable[Core]) -> list[int]:
+def ranks(cores: Iterable[CoreStatus]) -> list[int]:
     return [core.rank for core in cores if core.rank is not None]
 
 
-def named(cores: Iterable[Core]) -> str:
+def named(cores: Iterable[CoreStatus]) -> str:
     """For example 'core 3', 'the cell' or 'cores 4-7 on host 1'."""
     cores = list(cores)
     who = core_list(found) if (found := ranks(cores)) else "the cell"
@@ -224,7 +228,7 @@ def named(cores: Iterable[Core]) -> str:
     return f"{who} on {core_list(hosts, 'host')}" if 0 < len(hosts) <= _MOST_HOSTS_NAMED else who
 
 
-def doing(cores: list[Core], singular: str, plural: str) -> str:
+def doing(cores: list[CoreStatus], singular: str, plural: str) -> str:
     """For example 'core 3 waits' or 'cores 0-2 wait'."""
     return f"{named(cores)} {plural if len(cores) > 1 else singular}"
 

@@ -17,10 +17,10 @@ from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.record.pruning import OWN_CHECKPOINT
 from tpu_magic.record.store import MANIFEST
 from tpu_magic.transfer.models import unwrapped
-from tpu_magic.transfer.originals import Originals
-from tpu_magic.transfer.result_loader import Loader, Policy
+from tpu_magic.transfer.object_graph import Originals
 from tpu_magic.transfer.secret_filter import Gap, SecretFilter
-from tpu_magic.transfer.store import FORMAT, Entry, Manifest, Source, as_variable, variable_of
+from tpu_magic.transfer.to_notebook.load import Loader, Policy
+from tpu_magic.transfer.to_notebook.manifest import FORMAT, Entry, Manifest, Source, as_variable, variable_of
 
 # Of the free RAM, what results may take. The notebook needs the rest to use them.
 _SHARE_OF_RAM = 0.8
@@ -254,10 +254,10 @@ class Results(Mapping[str, Any]):
 
     def _fill_from_checkpoint(self, loader: Loader, positions: list[int]) -> None:
         if self.manifest.checkpoint:
-            from tpu_magic.checkpoints.reading import fill_hollow  # it needs torch
+            from tpu_magic.checkpoints.reading import load_weights_into  # it needs torch
 
             loaded = ((self.manifest.entries[at].keyword, loader.loaded[at].value) for at in sorted(positions))
-            fill_hollow(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword}, self._known)
+            load_weights_into(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword}, self._known)
 
     def _checkpoint(self) -> Path:
         """One in the run's own folder has moved with it, as from a Kaggle notebook's output to another's input."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.machine.processes import is_alive
-from tpu_magic.protocol.traces import Bin, Mark, Trace
+from tpu_magic.protocol.chart_data import Bin, Mark, Trace
 
 FORMAT = 2
 RESULTS, MANIFEST, CHECKPOINTS, ITEMS = "results", "results.json", "checkpoints", "items"

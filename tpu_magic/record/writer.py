@@ -15,14 +15,14 @@ from tpu_magic.machine.files import replacing
 from tpu_magic.machine.platform import make_home_folder
 from tpu_magic.machine.processes import identity
 from tpu_magic.masking import Masker
+from tpu_magic.protocol.chart_data import Point, Trace
 from tpu_magic.protocol.outcome import Run
 from tpu_magic.protocol.snapshot import Snapshot
-from tpu_magic.protocol.traces import Point, Trace
 from tpu_magic.record.logs import Logs
 from tpu_magic.record.pruning import prune
 from tpu_magic.record.store import FORMAT, ITEMS
-from tpu_magic.watch.curves import Curve, Curves
-from tpu_magic.watch.verdict import grouped_stacks
+from tpu_magic.watch.hangs import grouped_stacks
+from tpu_magic.watch.metrics import Curve, Curves
 
 _SAVE_EVERY = 2.0
 # Of the kernel's time, what saving may take. With hundreds of names it is then rarer.

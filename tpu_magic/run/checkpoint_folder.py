@@ -1,4 +1,7 @@
-"""Where a run's checkpoints go and come from, settled before it starts."""
+"""Where a run's checkpoints go and come from, settled before it starts.
+
+The folder of compiled programs.
+"""
 
 import contextlib
 import fcntl
@@ -9,7 +12,7 @@ from pathlib import Path
 from tpu_magic.checkpoints.files import SET_ASIDE, all_checkpoints, newest_first
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, RunError
-from tpu_magic.machine.files import make_private_folder
+from tpu_magic.machine.files import make_private_folder, remove_least_used
 from tpu_magic.machine.platform import home, make_home_folder
 from tpu_magic.machine.processes import identity, is_alive
 from tpu_magic.options import RunOptions
@@ -114,3 +117,18 @@ def resume_hint(options: RunOptions, newest: Path | None) -> str:
     flags += " without --resume-from" if options.resume_from else ""
     how = f"Running the cell again{flags} resumes from it." if options.name else "With --name, a new run would resume."
     return f"The last checkpoint is {newest}. {how}"
+
+
+def compile_cache(limit: int) -> str:
+    """The folder, cut down to `limit` bytes, or "" for no cache."""
+    # Off unless asked for: torch_xla 2.8 and 2.9 write entries that neither a TPU nor the CPU can read back.
+    # TorchTPU has a cache in RAM without it.
+    if os.environ.get("TPU_MAGIC_COMPILE_CACHE", "0") == "0":
+        return ""
+    folder = home() / "compile-cache"
+    try:
+        make_home_folder(folder)
+        remove_least_used(folder, limit)
+    except OSError:
+        return ""
+    return str(folder) if os.access(folder, os.W_OK) else ""

@@ -1,4 +1,7 @@
-"""What the user has asked to run, and how that becomes a Job and a Cell before any process is involved."""
+"""What the user has asked to run, and how that becomes a Job and a Cell before any process is involved.
+
+Reads a script as Python would.
+"""
 
 import ast
 import difflib
@@ -7,6 +10,7 @@ import linecache
 import os
 import re
 import sys
+import tokenize
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -17,17 +21,18 @@ from tpu_magic.errors import BadUsage
 from tpu_magic.install.preload import worth_preloading
 from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.machine.platform import detect_platform
+from tpu_magic.masking import secret_arguments
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
-from tpu_magic.run import vaults
+from tpu_magic.run import platform_secrets
 from tpu_magic.source.devices import device_names
 from tpu_magic.source.names import Reads, analyse, import_statements
 from tpu_magic.source.usage import Usage
-from tpu_magic.transfer.ambient import capture_ambient, notebook_seed
-from tpu_magic.transfer.inputs import Shipment, pack_inputs
-from tpu_magic.transfer.mirror import Mirror, Update
+from tpu_magic.transfer.kept.known_variables import KnownVariables, Update
 from tpu_magic.transfer.secret_search import Secrets
+from tpu_magic.transfer.to_cores.pack import Inputs, pack_inputs
+from tpu_magic.transfer.to_cores.process_state import capture_process_state, notebook_seed
 
 # Of the free RAM, what the inputs may take. The cores need the rest to start at all.
 _SHARE_FOR_INPUTS = 0.9
@@ -76,15 +81,15 @@ class Request:
 
     @functools.cached_property
     def known_secrets(self) -> Secrets:
-        found = vaults.known_secrets({**self.notebook.visible(), **self.given}, self.notebook.history)
+        found = platform_secrets.known_secrets({**self.notebook.visible(), **self.given}, self.notebook.history)
         return {**dict.fromkeys(self.secrets, "a secret argument"), **found}
 
 
 @dataclass
-class Packing:
+class PackedCell:
     """What packing the inputs has found out about the code."""
 
-    shipment: Shipment
+    inputs: Inputs
     sources: Sources
     usage: Usage
     # For kept cores: which of their variables the cell uses, and those that it may assign.
@@ -111,26 +116,38 @@ def doubtful_outputs(request: Request) -> list[str]:
     ]
 
 
-def _needed_on_kept_cores(request: Request, reads: Reads, mirror: Mirror, update: Update) -> list[str]:
+def _needed_on_kept_cores(request: Request, reads: Reads, known_variables: KnownVariables, update: Update) -> list[str]:
     """Variables of theirs that the cell uses without naming them."""
     asked_for = {*(request.options.out or ()), *request.options.also_out} - reads.assigns
-    names = mirror.keys() if _REFLECTION & reads.needed.keys() else mirror.keys() & asked_for
+    names = known_variables.keys() if _REFLECTION & reads.needed.keys() else known_variables.keys() & asked_for
     return [name for name in sorted(names) if not update.is_newer(name)]
 
 
-def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None = None) -> Packing:
-    """`mirror` is that of the kept cores that the cell is for."""
+def pack(request: Request, file: BinaryIO, layout: Layout, known_variables: KnownVariables | None = None) -> PackedCell:
+    """`known_variables` is that of the kept cores that the cell is for."""
     notebook, program = request.notebook, request.program
     reads = analyse(request.tree)
     needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **(reads.needed if program.argv is None else {})}
     hidden, update = notebook.hidden - request.given.keys(), None
-    if mirror is not None or request.options.keep:
-        update = Update(Mirror() if mirror is None else mirror, request.variables, hidden, request.options.send)
-    if mirror and update:
+    if known_variables is not None or request.options.keep:
+        update = Update(
+            KnownVariables() if known_variables is None else known_variables,
+            request.variables,
+            hidden,
+            request.options.send,
+        )
+    if known_variables and update:
         # One that the cell only deletes must be free to leave the device at once.
-        needed = {name: assigned for name, assigned in needed.items() if name not in reads.only_deleted & mirror.keys()}
-        needed = {**dict.fromkeys(_needed_on_kept_cores(request, reads, mirror, update), frozenset[str]()), **needed}
-    shipment = pack_inputs(
+        needed = {
+            name: assigned
+            for name, assigned in needed.items()
+            if name not in reads.only_deleted & known_variables.keys()
+        }
+        needed = {
+            **dict.fromkeys(_needed_on_kept_cores(request, reads, known_variables, update), frozenset[str]()),
+            **needed,
+        }
+    inputs = pack_inputs(
         file.fileno(),
         notebook.namespace,
         needed,
@@ -142,47 +159,47 @@ def pack(request: Request, file: BinaryIO, layout: Layout, mirror: Mirror | None
         update=update,
     )
     sources = Sources({program.filename: (request.label, program.source)})
-    for filename in {code.co_filename for code in shipment.codes()}:
+    for filename in {code.co_filename for code in inputs.codes()}:
         # A debugger writes cells to disk under these names.
         if not os.path.exists(filename) or "ipykernel" in filename or "ipython-input" in filename:
             text = "".join(linecache.getlines(filename))
             sources.cells.setdefault(filename, (notebook.label(text), text))
-    references = shipment.references
+    references = inputs.references
     usage = Usage(names=set(references), required=set(references), mentioned=set(references))
-    usage.required.update(value.__name__ for value in shipment.values.values() if type(value) is ModuleType)
+    usage.required.update(value.__name__ for value in inputs.values.values() if type(value) is ModuleType)
     variables = request.variables
     known = {name: variables[name] for name in update.reached & variables.keys()} if update else {}
-    usage.add_tree(request.tree, {**known, **shipment.values}, reads.unused)
-    usage.add_functions(shipment.codes(), shipment.values)
-    by_name = {
-        f"{v.__module__}.{v.__qualname__}" for v in shipment.values.values() if isinstance(v, FunctionType | type)
-    }
-    usage.add_held(shipment.functions - by_name)
+    usage.add_tree(request.tree, {**known, **inputs.values}, reads.unused)
+    usage.add_functions(inputs.codes(), inputs.values)
+    by_name = {f"{v.__module__}.{v.__qualname__}" for v in inputs.values.values() if isinstance(v, FunctionType | type)}
+    usage.add_held(inputs.functions - by_name)
     usage.add_own_modules(_import_path(program))
-    return Packing(shipment, sources, usage, update, reads.may_assign)
+    return PackedCell(inputs, sources, usage, update, reads.may_assign)
 
 
-def make_cell(request: Request, packing: Packing, results: str) -> Cell:
+def make_cell(request: Request, packed_cell: PackedCell, results: str) -> Cell:
     options, is_cell = request.options, request.program.argv is None
     only_in_a_rescue = not (is_cell or options.out or options.also_out)
     names = options.out if is_cell or only_in_a_rescue else options.out or []
     targets = (node for node in ast.walk(request.tree) if is_cell and isinstance(node, ast.Name))
     deleted = {node.id for node in targets if isinstance(node.ctx, ast.Del)} & request.notebook.namespace.keys()
-    deletable = frozenset(deleted - {*packing.shipment.values, *(names or ()), *options.also_out})
+    deletable = frozenset(deleted - {*packed_cell.inputs.values, *(names or ()), *options.also_out})
     rules = ResultRules(names, options.also_out, import_statements(request.tree), results, only_in_a_rescue, deletable)
     seed = notebook_seed() if is_cell else None
     return Cell(
         request.program,
-        packing.sources,
+        packed_cell.sources,
         rules,
         seed=options.seed,
         notebook_seed=seed,
         seeds_each_core=options.seed_per_core,
-        words=tuple(str(value) for value in packing.shipment.values.values() if _may_name_a_file(value)),
+        words=tuple(str(value) for value in packed_cell.inputs.values.values() if _may_name_a_file(value)),
         is_on_colab=detect_platform(os.environ) == "Colab",
-        device_names=device_names(request.notebook.history, [source for _, source in packing.sources.cells.values()]),
-        identifiers=frozenset(packing.usage.identifiers),
-        slices_by_rank=packing.usage.slices_by_rank,
+        device_names=device_names(
+            request.notebook.history, [source for _, source in packed_cell.sources.cells.values()]
+        ),
+        identifiers=frozenset(packed_cell.usage.identifiers),
+        slices_by_rank=packed_cell.usage.slices_by_rank,
         secrets=request.known_secrets,
     )
 
@@ -191,22 +208,22 @@ def _may_name_a_file(value: Any) -> bool:
     return issubclass(type(value), PurePath) or (type(value) is str and len(value) < 256)
 
 
-def make_job(request: Request, packing: Packing, layout: Layout, profile: Profile) -> Job:
+def make_job(request: Request, packed_cell: PackedCell, layout: Layout, profile: Profile) -> Job:
     """Raises RunError for code that the backend cannot run."""
     flag = request.options.mode
-    profile.check_code(packing.usage, flag)
-    mode = profile.mode(packing.usage, os.environ) if flag == "auto" else cast(Mode, flag)
+    profile.check_code(packed_cell.usage, flag)
+    mode = profile.mode(packed_cell.usage, os.environ) if flag == "auto" else cast(Mode, flag)
     if mode == "single" and not profile.splits_batches:
         layout = replace(layout, processes=1, threads=1, hosts=1)
     # Code that sets variables may mean them for the imports that follow.
-    sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packing.usage.names)
+    sets_variables = any(name.startswith(("os.environ", "os.putenv")) for name in packed_cell.usage.names)
     return Job(
         mode=mode,
         layout=layout,
         directory=os.getcwd(),
         path=_import_path(request.program),
-        preload=worth_preloading(packing.shipment.references if sets_variables else packing.usage.names),
-        ambient=capture_ambient(request.notebook.history, request.notebook.namespace)
+        preload=worth_preloading(packed_cell.inputs.references if sets_variables else packed_cell.usage.names),
+        process_state=capture_process_state(request.notebook.history, request.notebook.namespace)
         if request.program.argv is None
         else b"",
     )
@@ -218,3 +235,19 @@ def _import_path(program: Program) -> list[str]:
     # As under `python script.py`: the script's folder, and not the working directory.
     rest = [entry for entry in sys.path if entry not in ("", os.getcwd())]
     return [os.path.dirname(os.path.realpath(program.filename)), *rest]
+
+
+def script_request(script: str, arguments: list[str], options: RunOptions, notebook: Notebook) -> Request:
+    if options.keep:
+        raise BadUsage("--keep is for cells and tpu_magic.call. A script ends with its cores, so leave it out.")
+    path = os.path.abspath(os.path.expanduser(script))
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+        compile(source, path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise BadUsage(f"cannot read the script {script}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise BadUsage(f"{script} is not valid Python: {type(error).__name__}: {error}") from None
+    program, secrets = Program(path, source, [script, *arguments]), list(secret_arguments(arguments))
+    return Request(program, ast.parse(source), script, options, notebook, secrets=secrets)

@@ -29,11 +29,11 @@ from tpu_magic.machine.resource_limits import require_descriptors
 from tpu_magic.options import ALL_CORES, SetupOptions, Shape
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.protocol.outcome import Run
-from tpu_magic.record.library import Library
+from tpu_magic.record.index import RunIndex
 from tpu_magic.record.pruning import MOST_RESULTS
 from tpu_magic.run import probe
-from tpu_magic.run.absent import AbsentVariables
-from tpu_magic.run.kept import Keeping
+from tpu_magic.run.kept_cores import KeptCoresManager
+from tpu_magic.run.results.absent import AbsentVariables
 from tpu_magic.views.checklist import Silent
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ class Session:
         # For the watchdog and --time-limit. The cores call it too, so it must be importable.
         self.clock: Callable[[], float] = time.monotonic
         self.last_run: Run | None = None
-        self.library = Library()
-        self.keeping = Keeping()
+        self.run_index = RunIndex()
+        self.kept_cores = KeptCoresManager()
         self.absent = AbsentVariables()
         # By run. These know which of the notebook's objects they are about; those read from disk go by name.
         self.results: dict[str, Results] = {}
@@ -180,7 +180,7 @@ class Session:
 
     def _replace_the_hosts(self, pod: RayHost, patience: float, interrupted: Callable[[], int]) -> None:
         """A slice comes back only as a whole, and its new hosts may have nothing installed."""
-        from tpu_magic.run.pod_build import bring_to_one_build
+        from tpu_magic.hosts.ray.install import bring_to_one_build
 
         deadline = time.monotonic() + patience
         while True:

@@ -1,4 +1,7 @@
-"""Turns the text of a cell into Python, or says why it cannot run."""
+"""Turns the text of a cell into Python, or says why it cannot run.
+
+Tells what IPython would make of a line that Python refuses.
+"""
 
 from __future__ import annotations
 import __future__
@@ -11,7 +14,20 @@ import textwrap
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.protocol.job import Program
-from tpu_magic.source.ipython_syntax import asks_for_help, command_in
+
+_COMMAND = re.compile(
+    r"(?:[\w.,\s]+=\s*)?[!%]+\s*(.*)|((?:pip3?|conda|ls|cd|env) +(?![=(,.:]\s|[=(]|[-+*/|]=|if |and |or |in ).*)"
+)
+
+
+def command_in(line: str) -> str | None:
+    """The text of its `!command` or `%magic`, also of the usual ones that people type without the sign."""
+    match = _COMMAND.fullmatch(line.lstrip())
+    return match and (match[1] or match[2] or "")
+
+
+def asks_for_help(line: str) -> bool:
+    return line.strip().startswith("?") or line.strip().endswith("?")
 
 
 def cell_program(label: str, cell: str, shell_flags: int) -> Program:

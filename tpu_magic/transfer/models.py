@@ -1,10 +1,17 @@
-"""Models, optimizers and schedulers: where they are held, and what they are without their wrappers."""
+"""Models, optimizers and schedulers: where they are held, and what they are without their wrappers.
 
+Follows parameters through `model.to(device)`, which makes new ones.
+"""
+
+import functools
 import sys
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
+
+from tpu_magic.patching import Feature, wrap
 
 # By class name: the attribute under which a wrapper keeps the user's model, optimizer or scheduler.
 _WRAPPERS = {
@@ -30,6 +37,8 @@ _RESIDUE = (
 )
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _MACHINERY = ("tpu_magic.", "IPython.", "ipykernel.", "google.colab.")
+# By the id of a parameter that a move has replaced: a reference that drops the entry with it, and the new one.
+_successors: dict[int, tuple[Any, Any]] = {}
 
 
 def is_model(value: Any) -> bool:
@@ -135,3 +144,28 @@ def parameters_of(value: Any) -> list[Any]:
 def is_torchs_shard(tensor: Any) -> bool:
     """Under torch's own FSDP or tensor parallelism."""
     return type(tensor).__name__ in ("DTensor", "FlatParameter") or getattr(tensor, "_fsdp_flattened", False)
+
+
+def successor_of(value: Any) -> Any:
+    while id(value) in _successors:
+        value = _successors[id(value)][1]
+    return value
+
+
+def follow_moves() -> None:
+    for name in ("to", "to_empty", "cpu"):
+        wrap(f"torch:nn.Module.{name}", _keeping_ties, Feature.TRAINING)
+
+
+def _keeping_ties(move: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Between the CPU and a TPU, torch gives each layer a parameter of its own, so tied weights would drift apart."""
+    places = [(layer._parameters, *item) for layer in model.modules() for item in layer._parameters.items()]
+    result = move(model, *args, **kwargs)
+    first: dict[int, Any] = {}
+    for parameters, name, old in places:
+        if old is not None and parameters[name] is not old:
+            parameters[name] = new = first.setdefault(id(old), parameters[name])
+            if not old.is_meta:
+                forget = functools.partial(_successors.pop, id(old))
+                _successors[id(old)] = (weakref.ref(old, forget), new)
+    return result

@@ -14,10 +14,11 @@ from typing import Any
 
 import cloudpickle
 
-from tpu_magic.machine.pages import file_mapped_at
+from tpu_magic.machine.memory import file_mapped_at
 from tpu_magic.patching import OPTIONAL, substitute
 from tpu_magic.source.names import global_reads
-from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
+from tpu_magic.transfer.moved_modules import current_name
+from tpu_magic.transfer.pickle_file import LARGE_BUFFER, PickleTarget
 
 _CACHED: Any = type(functools.cache(len))
 
@@ -69,6 +70,7 @@ class Unpickler(pickle.Unpickler):
             self._replacements[_storage_over.__name__] = _storage_from
 
     def find_class(self, module: str, name: str) -> Any:
+        module = current_name(module)
         if module == __name__ and name in self._replacements:
             return self._replacements[name]
         return super().find_class(module, name)
@@ -77,7 +79,7 @@ class Unpickler(pickle.Unpickler):
 class Pickler(cloudpickle.Pickler):
     """Pickles the functions and classes of `namespace` by value, and tensors by their storage."""
 
-    def __init__(self, target: Packed, namespace: Mapping[str, Any], *, share_globals: bool = True) -> None:
+    def __init__(self, target: PickleTarget, namespace: Mapping[str, Any], *, share_globals: bool = True) -> None:
         super().__init__(target, protocol=5, buffer_callback=target.take_buffer)
         self.target = target
         self.namespace = namespace

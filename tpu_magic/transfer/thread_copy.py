@@ -6,14 +6,14 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tpu_magic.transfer.parcel import Packed
+from tpu_magic.transfer.pickle_file import PickleTarget
 from tpu_magic.transfer.pickling import Pickler, Unpickler, supplied
 
 
-class _Copier(Pickler):
+class _ThreadCopier(Pickler):
     """What cannot be copied, such as a lock or a queue, stays shared. So do large data."""
 
-    def __init__(self, target: Packed, namespace: dict[str, Any]) -> None:
+    def __init__(self, target: PickleTarget, namespace: dict[str, Any]) -> None:
         super().__init__(target, namespace)
         self.shared: list[Any] = []
 
@@ -43,8 +43,8 @@ class _Copier(Pickler):
 
 def copy_for_thread(value: Any, namespace: dict[str, Any], new_namespace: dict[str, Any]) -> Any:
     """The copied functions of `namespace` get `new_namespace` as their globals."""
-    target = Packed()
-    copier = _Copier(target, namespace)
+    target = PickleTarget()
+    copier = _ThreadCopier(target, namespace)
     copier.dump(value)
     copier.dump(copier.named_definitions())
     unpickler = Unpickler(

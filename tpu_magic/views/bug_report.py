@@ -13,7 +13,7 @@ from tpu_magic.errors import BadUsage
 from tpu_magic.masking import Masker, secret_values
 from tpu_magic.protocol.frames import without_variables
 from tpu_magic.record.store import Record
-from tpu_magic.views.history import charts, headline, sections, shortened
+from tpu_magic.views.history import headline, saved_charts, sections, shortened
 from tpu_magic.views.html import panel
 
 _MARK = "tpu_magic_report"
@@ -40,7 +40,7 @@ def export_report(record: Record, records: list[Record], path: Path, with_output
         # Longer than any run of backticks in the text, so that nothing in it can become markup.
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
         cells.append(new_markdown_cell(f"## {title}\n\n{fence}text\n{shortened(masked(text))}\n{fence}"))
-    if drawn := charts(replace(record, traces={masked(name): own for name, own in record.traces.items()})):
+    if drawn := saved_charts(replace(record, traces={masked(name): own for name, own in record.traces.items()})):
         # An output, since Markdown would find its own markup in a metric's name.
         output = new_output("display_data", {"text/html": panel(drawn), "text/plain": "Charts, in HTML."})
         cells += [new_markdown_cell("## Curves"), new_code_cell("", outputs=[output])]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tpu_magic.protocol.snapshot import Alarm, Core, Progress, Snapshot
-from tpu_magic.protocol.traces import Trace
+from tpu_magic.protocol.chart_data import Trace
+from tpu_magic.protocol.snapshot import Alarm, CoreStatus, Progress, Snapshot
 from tpu_magic.units import duration, size
-from tpu_magic.views import cores, curves, forecast, text
+from tpu_magic.views import charts, core_table, text
 from tpu_magic.views import html as h
-from tpu_magic.views.chart import Line, chart
+from tpu_magic.views.charts import ChartLine, chart
 from tpu_magic.views.scene import Scene
 
 STATUS_COLOURS = {"succeeded": h.GREEN, "failed": h.RED, "hung": h.RED, "stopped": h.AMBER}
@@ -31,9 +31,9 @@ def running(scene: Scene, can_click: bool) -> Parts:
     state = ("Hung", h.RED) if scene.alarm else ("Ending", h.AMBER) if scene.ending else ("Running", h.BLUE)
     parts = Parts(_header(scene, *state, h.prose(scene.activity)), _subtitle(scene), remarks=h.stack(*_remarks(scene)))
     if snapshot := scene.snapshot:
-        parts.status = h.stack(parts.status, _outlook(snapshot, is_hung=scene.alarm is not None))
+        parts.status = h.stack(parts.status, _loop_progress(snapshot, is_hung=scene.alarm is not None))
         parts.cores = h.stack(
-            cores.table(scene, snapshot, is_over=False),
+            core_table.table(scene, snapshot, is_over=False),
             _ram(snapshot),
             *map(_bar, snapshot.bars),
             _whereabouts(snapshot) if not scene.alarm else "",
@@ -47,15 +47,15 @@ def running(scene: Scene, can_click: bool) -> Parts:
 
 def live_charts(snapshot: Snapshot) -> tuple[str, str]:
     """Those that are in sight, and those that are scrolled to."""
-    groups = curves.grouped(snapshot.traces, len(snapshot.cores))
-    drawn = curves.charts(groups, snapshot.marks)
-    in_sight = [*drawn[:_CHARTS_IN_SIGHT], ram_chart(snapshot.ram_trace), curves.key(groups, snapshot.marks)]
+    groups = charts.grouped(snapshot.traces, len(snapshot.cores))
+    drawn = charts.charts(groups, snapshot.marks)
+    in_sight = [*drawn[:_CHARTS_IN_SIGHT], ram_chart(snapshot.ram_trace), charts.key(groups, snapshot.marks)]
     return "".join(in_sight), "".join(drawn[_CHARTS_IN_SIGHT:])
 
 
 def ram_chart(trace: Trace | None, *, is_saved: bool = False) -> str:
     """Only of a run that is long enough to have a trend."""
-    return chart([Line("RAM", trace)], is_saved=is_saved, label=size) if trace and trace.bins[-1].at >= 20 else ""
+    return chart([ChartLine("RAM", trace)], is_saved=is_saved, label=size) if trace and trace.bins[-1].at >= 20 else ""
 
 
 def summary(scene: Scene) -> str:
@@ -64,8 +64,8 @@ def summary(scene: Scene) -> str:
     if run.diagnosis and run.diagnosis.code != "stopped":
         parts.append(h.diagnosis_box(run.diagnosis, h.RED))
     if snapshot:
-        groups, ram = curves.grouped(snapshot.traces, len(snapshot.cores)), ram_chart(snapshot.ram_trace, is_saved=True)
-        parts += [cores.table(scene, snapshot, is_over=True), curves.saved(groups, snapshot.marks, ram)]
+        groups, ram = charts.grouped(snapshot.traces, len(snapshot.cores)), ram_chart(snapshot.ram_trace, is_saved=True)
+        parts += [core_table.table(scene, snapshot, is_over=True), charts.saved(groups, snapshot.marks, ram)]
     parts.append("".join(f"<div>{h.prose(fact)}</div>" for fact in scene.facts))
     return h.panel(*parts, *_remarks(scene), h.faint(f"Run {run.id}"))
 
@@ -76,15 +76,15 @@ def _subtitle(scene: Scene) -> str:
 
 def _header(scene: Scene, state: str, colour: str, html: str) -> str:
     attempt = f"attempt {scene.run.attempts}" if scene.run.attempts > 1 else ""
-    speed = forecast.speed(scene.snapshot) if scene.snapshot and state in ("Running", "Succeeded") else ""
+    speed = text.speed(scene.snapshot) if scene.snapshot and state in ("Running", "Succeeded") else ""
     return h.row(h.pill(state, colour), duration(scene.elapsed), attempt, speed, html)
 
 
-def _outlook(snapshot: Snapshot, *, is_hung: bool) -> str:
-    outlook, limit = snapshot.outlook, forecast.time_limit(snapshot, is_hung=is_hung)
-    meter = h.meter(outlook.done / outlook.total, h.BLUE, 220) if outlook else ""
-    limit_html = f"<b>{h.plain(limit)}</b>" if forecast.overruns(snapshot) and not is_hung else h.faint(limit)
-    progress = h.row(meter, h.plain(forecast.whole_run(snapshot, is_hung=is_hung)))
+def _loop_progress(snapshot: Snapshot, *, is_hung: bool) -> str:
+    loop_progress, limit = snapshot.loop_progress, text.time_limit(snapshot, is_hung=is_hung)
+    meter = h.meter(loop_progress.done / loop_progress.total, h.BLUE, 220) if loop_progress else ""
+    limit_html = f"<b>{h.plain(limit)}</b>" if text.overruns(snapshot) and not is_hung else h.faint(limit)
+    progress = h.row(meter, h.plain(text.whole_run(snapshot, is_hung=is_hung)))
     return progress + (f"<div>{limit_html}</div>" if limit else "")
 
 
@@ -98,13 +98,13 @@ def _ram(snapshot: Snapshot) -> str:
         return ""
     limit, free = snapshot.memory.limit, snapshot.memory.available
     meter = h.meter(snapshot.ram / limit, h.RED if free < 0.15 * limit else h.GREEN, 110)
-    trend = forecast.ram_trend(snapshot)
+    trend = text.ram_trend(snapshot)
     trend_html = f"<b>{h.plain(trend)}</b>" if snapshot.ram_trend else h.faint(trend)
     return h.row(h.plain(text.ram(snapshot)), meter, h.faint(f"{size(free)} free"), trend_html)
 
 
 def _whereabouts(snapshot: Snapshot) -> str:
-    places: dict[str, list[Core]] = {}
+    places: dict[str, list[CoreStatus]] = {}
     for core in snapshot.active:
         if not snapshot.is_waiting(core) and (place := text.whereabouts(snapshot, core)):
             # Grouped by line: the times differ by fractions of a second.

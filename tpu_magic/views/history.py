@@ -3,13 +3,13 @@
 import string
 from pathlib import PurePath
 
-from tpu_magic.protocol.traces import Trace
-from tpu_magic.record.compare import differences, last_good_before
+from tpu_magic.protocol.chart_data import Trace
+from tpu_magic.record.index import differences, last_good_before
 from tpu_magic.record.store import Record
 from tpu_magic.units import counted, duration, size
-from tpu_magic.views import curves
+from tpu_magic.views import charts
 from tpu_magic.views import html as h
-from tpu_magic.views.chart import Line, chart
+from tpu_magic.views.charts import ChartLine, chart
 from tpu_magic.views.dashboard import STATUS_COLOURS
 from tpu_magic.views.text import in_order, latest, number
 
@@ -58,11 +58,11 @@ def comparison(records: list[Record]) -> Bundle:
     for letter, row in zip(lettered, rows, strict=True):
         row[2] = f"{letter}: {row[2]}"
     plain, html = _tables(rows)
-    groups: dict[tuple[str, str], list[Line]] = {}
+    groups: dict[tuple[str, str], list[ChartLine]] = {}
     for name in in_order({name: None for record in records for name in record.traces}):
         for pen, (letter, record) in enumerate(lettered.items()):
             if trace := record.traces.get(name):
-                groups.setdefault((name, trace.axis), []).append(Line(f"{letter}: {name}", trace, pen))
+                groups.setdefault((name, trace.axis), []).append(ChartLine(f"{letter}: {name}", trace, pen))
     finals = (", ".join(f"{line.name} {number(line.trace.last)}" for line in group) for group in groups.values())
     changes = {
         f"From A to {letter}": shortened(differences(records[0], lettered[letter])) for letter in list(lettered)[1:]
@@ -70,14 +70,14 @@ def comparison(records: list[Record]) -> Bundle:
     return {
         "text/plain": "\n".join([plain, "", *finals, *(f"\n{title}:\n{body}" for title, body in changes.items())]),
         "text/html": h.panel(
-            html, curves.saved(list(groups.values())), *(h.folded(title, body, True) for title, body in changes.items())
+            html, charts.saved(list(groups.values())), *(h.folded(title, body, True) for title, body in changes.items())
         ),
     }
 
 
-def charts(record: Record) -> str:
-    ram = chart([Line("RAM", Trace.of(record.ram, "second"))], is_saved=True, label=size) if record.ram else ""
-    return curves.saved(curves.grouped(record.traces, len(record.cores)), record.marks, ram)
+def saved_charts(record: Record) -> str:
+    ram = chart([ChartLine("RAM", Trace.of(record.ram, "second"))], is_saved=True, label=size) if record.ram else ""
+    return charts.saved(charts.grouped(record.traces, len(record.cores)), record.marks, ram)
 
 
 def headline(record: Record) -> str:
@@ -138,7 +138,7 @@ def in_full(record: Record, records: list[Record]) -> Bundle:
         h.row(h.pill(record.status.capitalize(), _COLOURS.get(record.status, h.GREY)), h.plain(headline(record))),
         *(h.diagnosis_box(diagnosis, h.RED) for diagnosis in diagnoses),
         *(h.diagnosis_box(warning, h.AMBER) for warning in record.warnings),
-        charts(record),
+        saved_charts(record),
         "".join(f"<div>{h.prose(fact)}</div>" for fact in record.summary),
         "".join(h.folded(title, body, title.startswith("Changes")) for title, body in parts.items()),
     )

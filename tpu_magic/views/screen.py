@@ -4,7 +4,7 @@ import sys
 import time
 
 from tpu_magic.protocol.outcome import Button
-from tpu_magic.views import items, text
+from tpu_magic.views import map_table, text
 from tpu_magic.views.scene import Scene
 
 # Often at first, when people look, and then seldom enough for a log of nine hours.
@@ -14,7 +14,7 @@ _LONGEST_PAUSE = 60.0
 
 def status_line(scene: Scene) -> str:
     if scene.items:
-        return items.progress_line(scene)
+        return map_table.progress_line(scene)
     return text.progress_line(scene, scene.snapshot) if scene.snapshot else scene.activity
 
 
@@ -72,7 +72,7 @@ class PlainScreen(Screen):
 
     def _say_news(self, scene: Scene) -> None:
         ending = scene.ending.headline if scene.ending else ""
-        opening = f"Running {items.opening(scene)}." if scene.items else text.opening(scene)
+        opening = f"Running {map_table.opening(scene)}." if scene.items else text.opening(scene)
         for message in (opening, ending, scene.activity, *text.remarks(scene)):
             if message and message not in self._said:
                 self._said.add(message)
@@ -87,4 +87,4 @@ class PlainScreen(Screen):
 
     def finish(self, scene: Scene) -> None:
         self._say_news(scene)
-        self._say(items.summary(scene) if scene.items else text.summary(scene, with_remarks=False))
+        self._say(map_table.summary(scene) if scene.items else text.summary(scene, with_remarks=False))

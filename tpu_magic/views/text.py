@@ -1,15 +1,18 @@
-"""The words of the dashboard and the summary, shared by the plain and the HTML view."""
+"""The words of the dashboard and the summary, shared by the plain and the HTML view.
+
+The words for how fast a run goes, when it will end, and whether its time and its RAM will last.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
 
+from tpu_magic.protocol.chart_data import Trace
 from tpu_magic.protocol.frames import user_line
 from tpu_magic.protocol.job import ONE_PROGRAM
-from tpu_magic.protocol.snapshot import Alarm, Core, Progress, Snapshot, named
-from tpu_magic.protocol.traces import Trace
+from tpu_magic.protocol.snapshot import Alarm, CoreStatus, Progress, Snapshot, named
 from tpu_magic.units import counted, duration, size
-from tpu_magic.views import forecast
 from tpu_magic.views.scene import Heading, Scene
+from tpu_magic.watch.ram import seconds_until_full
 
 # Shorter pauses are ordinary, and naming a line for them would only flicker.
 _WORTH_A_LINE = 3.0
@@ -17,6 +20,55 @@ _MOST_NAMES = 30
 _LONGEST_NAME = 60
 _SPLIT = "(?:train(?:ing)?|trn?|val(?:id(?:ation)?)?|eval|dev|test)"
 _OF_A_SPLIT = re.compile(rf"^{_SPLIT}[ _/.-]+(?=.)|(?<=.)[ _/.-]{_SPLIT}$")
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second:.3g}" if per_second < 999 else f"{per_second:,.0f}"
+
+
+def _roughly(seconds: float) -> str:
+    return duration(round(seconds / 60) * 60 if seconds > 300 else seconds)
+
+
+def speed(snapshot: Snapshot) -> str:
+    steps, samples = max(core.rate for core in snapshot.cores), sum(core.sample_rate for core in snapshot.cores)
+    return ", ".join(f"{_rate(rate)} {unit}/s" for rate, unit in ((steps, "steps"), (samples, "samples")) if rate)
+
+
+def whole_run(snapshot: Snapshot, *, is_hung: bool = False) -> str:
+    if not (loop_progress := snapshot.loop_progress):
+        return ""
+    words = f"{int(100 * loop_progress.done / loop_progress.total)}%, {loop_progress.label}"
+    if loop_progress.eta and not is_hung:
+        words += f", {'at most' if loop_progress.may_end_early else 'about'} {_roughly(loop_progress.eta)} left"
+    return words if loop_progress.is_whole else f"{words} in this round of the outer loop"
+
+
+def overruns(snapshot: Snapshot) -> bool:
+    eta = snapshot.loop_progress and snapshot.loop_progress.eta
+    return bool(eta and snapshot.time_left is not None and eta > snapshot.time_left)
+
+
+def time_limit(snapshot: Snapshot, *, is_hung: bool = False) -> str:
+    left, loop_progress = snapshot.time_left, snapshot.loop_progress
+    if left is None or left <= 0:
+        return ""
+    if is_hung or not (loop_progress and loop_progress.eta and (loop_progress.is_whole or overruns(snapshot))):
+        return f"{_roughly(left)} until --time-limit"
+    if not overruns(snapshot):
+        return f"fits --time-limit, with {_roughly(left - loop_progress.eta)} to spare"
+    share = (
+        loop_progress.done + (loop_progress.total - loop_progress.done) * left / loop_progress.eta
+    ) / loop_progress.total
+    verb = "may" if loop_progress.may_end_early else "does"
+    return f"{verb} not fit --time-limit, which comes in {_roughly(left)}, at {int(100 * share)}%"
+
+
+def ram_trend(snapshot: Snapshot) -> str:
+    if not snapshot.ram_trend:
+        return "" if snapshot.ram_trend is None else "steady"
+    left = seconds_until_full(snapshot)
+    return f"rising {size(snapshot.ram_trend * 60)} a minute" + (f", {_roughly(left)} until the limit" if left else "")
 
 
 def subtitle(heading: Heading) -> str:
@@ -29,13 +81,13 @@ def opening(scene: Scene) -> str:
     return f"Running on {subtitle(scene.heading)}."
 
 
-def row_name(core: Core, heading: Heading) -> str:
+def row_name(core: CoreStatus, heading: Heading) -> str:
     if heading.mode in ONE_PROGRAM:
         return counted(heading.layout.cores, "device") if core.host is None else f"host {core.host}"
     return "the cell" if core.rank is None else f"core {core.rank}"
 
 
-def briefly(cores: list[Core]) -> str:
+def briefly(cores: list[CoreStatus]) -> str:
     """A scattered hundred are only counted."""
     return name if len(name := named(cores)) <= _LONGEST_NAME else counted(len(cores), "core")
 
@@ -58,7 +110,7 @@ def position(progress: Progress) -> str:
     return where + (f", {duration(progress.eta)} left" if progress.eta else "")
 
 
-def whereabouts(snapshot: Snapshot, core: Core) -> str:
+def whereabouts(snapshot: Snapshot, core: CoreStatus) -> str:
     """Where a core without progress is, and for how long."""
     if core.since_progress < _WORTH_A_LINE or snapshot.phase(core) in ("done", "failed", "in the debugger"):
         return core.status
@@ -74,10 +126,10 @@ def alarm(ringing: Alarm) -> str:
 
 def ram(snapshot: Snapshot) -> str:
     limit = f" of {size(snapshot.memory.limit)}" if snapshot.memory else ""
-    return f"RAM {size(snapshot.ram)}{limit}" + (" on the fullest host" if snapshot.other_bodies else "")
+    return f"RAM {size(snapshot.ram)}{limit}" + (" on the fullest host" if snapshot.other_job_processes else "")
 
 
-def steps(cores: tuple[Core, ...]) -> str:
+def steps(cores: tuple[CoreStatus, ...]) -> str:
     low, high = min(core.steps for core in cores), max(core.steps for core in cores)
     return counted(high, "step") if low == high else f"{low:,} to {high:,} steps"
 
@@ -88,21 +140,21 @@ def latest(traces: Mapping[str, Trace], most: int = 6) -> list[str]:
 
 def progress_line(scene: Scene, snapshot: Snapshot) -> str:
     is_hung = scene.alarm is not None
-    phases: dict[str, list[Core]] = {}
+    phases: dict[str, list[CoreStatus]] = {}
     for core in snapshot.active:
         phases.setdefault(snapshot.phase(core), []).append(core)
     first = next((core for core in snapshot.active if not snapshot.is_waiting(core)), snapshot.active[0])
-    speed, own = forecast.speed(snapshot), first.progress
+    rate, own = speed(snapshot), first.progress
     parts = [
         f"HUNG ({scene.alarm.diagnosis.code})" if scene.alarm else "",
         "; ".join(f"{briefly(cores)} {phase}" for phase, cores in phases.items()),
-        steps(snapshot.cores) + (f" ({speed})" if speed else ""),
-        forecast.whole_run(snapshot, is_hung=is_hung) or (f"{own.label} {position(own)}" if own and own.label else ""),
-        forecast.time_limit(snapshot, is_hung=is_hung),
+        steps(snapshot.cores) + (f" ({rate})" if rate else ""),
+        whole_run(snapshot, is_hung=is_hung) or (f"{own.label} {position(own)}" if own and own.label else ""),
+        time_limit(snapshot, is_hung=is_hung),
         *(f"{bar.label} {position(bar)}".strip() for bar in snapshot.bars[:2]),
         *latest(snapshot.traces),
         ram(snapshot) if snapshot.ram else "",
-        forecast.ram_trend(snapshot) if snapshot.ram_trend else "",
+        ram_trend(snapshot) if snapshot.ram_trend else "",
         whereabouts(snapshot, first),
     ]
     return f"[{duration(scene.elapsed)}] " + " | ".join(filter(None, parts))

@@ -7,12 +7,12 @@ from dataclasses import replace
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.diagnosis.exceptions import explain_exception
 from tpu_magic.diagnosis.rules import diagnose_text
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Stack, format_stack, quoted, user_line
-from tpu_magic.protocol.snapshot import Core, named, ranks
+from tpu_magic.protocol.snapshot import CoreStatus, named, ranks
 from tpu_magic.units import core_list, duration
-from tpu_magic.watch.picture import Picture
+from tpu_magic.watch.snapshot_builder import SnapshotBuilder
 
 _NO_INPUT = ("EOFError: EOF when reading a line", "bdb.BdbQuit")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)")
@@ -32,7 +32,7 @@ def _known(text: str) -> Diagnosis | None:
     return known if known and known.code not in _NO_CAUSE else None
 
 
-def from_exception(event: e.Raised, who: list[Core], started: bool) -> Diagnosis:
+def from_exception(event: e.Raised, who: list[CoreStatus], started: bool) -> Diagnosis:
     """`started` says whether the user's code was running yet."""
     site, cores = quoted(event.site), ranks(who)
     if given := event.diagnosis:
@@ -50,30 +50,32 @@ def from_exception(event: e.Raised, who: list[Core], started: bool) -> Diagnosis
     return finding(code, message, fix=fix, cores=cores, details=event.traceback.rstrip())
 
 
-def _slots_on(picture: Picture, host: int) -> list[int]:
-    return [at for at in range(len(picture.trackers)) if picture.layout.host_of(at) == host]
+def _slots_on(builder: SnapshotBuilder, host: int) -> list[int]:
+    return [at for at in range(len(builder.histories)) if builder.layout.host_of(at) == host]
 
 
-def from_lost_host(picture: Picture, host: int, event: e.HostLost) -> Diagnosis:
-    working = [at for at in _slots_on(picture, host) if picture.trackers[at].slot[b.STAGE]]
-    cores = ranks(map(picture.outline, working)) if event.is_one_host else []
+def from_lost_host(builder: SnapshotBuilder, host: int, event: e.HostLost) -> Diagnosis:
+    working = [at for at in _slots_on(builder, host) if builder.histories[at].slot[c.STAGE]]
+    cores = ranks(map(builder.outline, working)) if event.is_one_host else []
     return finding("host-lost", event.what + (f" It had {core_list(cores)}." if cores else ""), cores=cores)
 
 
-def from_death(picture: Picture, host: int, event: e.Exited) -> Diagnosis:
-    trackers = picture.trackers
-    in_process = [at for at in _slots_on(picture, host) if trackers[at].slot[b.PID] == event.pid]
-    working = [at for at in in_process if trackers[at].slot[b.STAGE] not in (b.Stage.SPAWNING, b.Stage.DONE)]
-    crashed = [at for at in working if trackers[at].dumped.has_crashed]
-    own = crashed or [at for at in working if trackers[at].last_words] or working or [picture.layout.bodies[host]]
-    outlines, tracker = [*map(picture.outline, own)], trackers[own[0]]
+def from_death(builder: SnapshotBuilder, host: int, event: e.Exited) -> Diagnosis:
+    histories = builder.histories
+    in_process = [at for at in _slots_on(builder, host) if histories[at].slot[c.PID] == event.pid]
+    working = [at for at in in_process if histories[at].slot[c.STAGE] not in (c.Stage.SPAWNING, c.Stage.DONE)]
+    crashed = [at for at in working if histories[at].dumped.has_crashed]
+    own = (
+        crashed or [at for at in working if histories[at].last_words] or working or [builder.layout.job_processes[host]]
+    )
+    outlines, history = [*map(builder.outline, own)], histories[own[0]]
     who, cores = named(outlines), ranks(outlines)
     # The stack of the moment of death, as opposed to where it was last seen.
-    exact = tracker.dumped.own or ((tracker.last_words,) if tracker.last_words else ())
-    site = quoted(user_line(exact or tracker.stack), "" if exact else "Last seen at ")
+    exact = history.dumped.own or ((history.last_words,) if history.last_words else ())
+    site = quoted(user_line(exact or history.stack), "" if exact else "Last seen at ")
     message = f"{who} {describe_exit(event.code)}.{site}"
     details = f"Stack of {who}:\n{format_stack(exact)}" if len(exact) > 1 else ""
-    if known := _known(b"".join(trackers[at].speech.last_stderr for at in in_process).decode(errors="replace")):
+    if known := _known(b"".join(histories[at].speech.last_stderr for at in in_process).decode(errors="replace")):
         # It has died, whatever the reason, and so raised no error of the user's.
         code = "xla-limitation" if known.code == "user-error" else known.code
         return finding(code, f"{message}\n{known.message}", fix=known.fix, cores=cores, details=details)

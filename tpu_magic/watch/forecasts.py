@@ -3,10 +3,10 @@
 from collections import deque
 from dataclasses import replace
 
-from tpu_magic.protocol.snapshot import Outlook
-from tpu_magic.protocol.traces import Bin, Trace
+from tpu_magic.protocol.chart_data import Bin, Trace
+from tpu_magic.protocol.snapshot import LoopProgress
 from tpu_magic.units import MIB
-from tpu_magic.watch.traces import Bins
+from tpu_magic.watch.metrics import Bins
 
 # The pace is taken over two rounds of the loop, so that it includes what happens between them, or this long.
 _PACE_WINDOW = 60.0
@@ -14,35 +14,40 @@ _SHORTEST_TREND, _LONGEST_TREND = 15.0, 900.0
 _LEAST_GROWTH = 16 * MIB
 
 
-def _starts_anew(earlier: Outlook, outlook: Outlook) -> bool:
+def _starts_anew(earlier: LoopProgress, loop_progress: LoopProgress) -> bool:
     # One round of a known loop may hold several inner loops, and each counts from that round's start.
-    slack = 1 if outlook.is_whole and outlook.total > 1 else 0
-    return outlook.total != earlier.total or outlook.done < earlier.done - slack
+    slack = 1 if loop_progress.is_whole and loop_progress.total > 1 else 0
+    return loop_progress.total != earlier.total or loop_progress.done < earlier.done - slack
 
 
 class EndForecast:
     """Its times leave out compiles and hangs, which will not come again."""
 
     def __init__(self) -> None:
-        self._outlook: Outlook | None = None
+        self._loop_progress: LoopProgress | None = None
         self._samples: deque[tuple[float, float]] = deque()
         self._at = 0.0
 
-    def update(self, now: float, outlook: Outlook | None) -> None:
-        earlier, samples, self._outlook, self._at = self._outlook, self._samples, outlook, now
-        if not outlook or not earlier or _starts_anew(earlier, outlook):
+    def update(self, now: float, loop_progress: LoopProgress | None) -> None:
+        earlier, samples, self._loop_progress, self._at = self._loop_progress, self._samples, loop_progress, now
+        if not loop_progress or not earlier or _starts_anew(earlier, loop_progress):
             samples.clear()
         elif not samples or now - samples[-1][0] >= (now - samples[0][0]) / 100:  # the first step is not typical
-            samples.append((now, outlook.done))
-        while outlook and len(samples) > 2 and now - samples[1][0] > _PACE_WINDOW and outlook.done - samples[1][1] > 2:
+            samples.append((now, loop_progress.done))
+        while (
+            loop_progress
+            and len(samples) > 2
+            and now - samples[1][0] > _PACE_WINDOW
+            and loop_progress.done - samples[1][1] > 2
+        ):
             samples.popleft()
 
-    def outlook(self) -> Outlook | None:
-        if (outlook := self._outlook) and self._samples:
-            seconds, rounds = self._at - self._samples[0][0], outlook.done - self._samples[0][1]
+    def loop_progress(self) -> LoopProgress | None:
+        if (loop_progress := self._loop_progress) and self._samples:
+            seconds, rounds = self._at - self._samples[0][0], loop_progress.done - self._samples[0][1]
             if seconds > 1 and rounds > 0:
-                return replace(outlook, eta=(outlook.total - outlook.done) * seconds / rounds)
-        return outlook
+                return replace(loop_progress, eta=(loop_progress.total - loop_progress.done) * seconds / rounds)
+        return loop_progress
 
 
 class RamTrend:

@@ -1,13 +1,16 @@
-"""Judges one cell while it runs. Reports, clicks and the time go in; a snapshot and a decision come out."""
+"""Judges one cell while it runs. Reports, clicks and the time go in; a snapshot and a decision come out.
+
+The alarm that a verdict raises: its countdown, and `Keep waiting`. Pure.
+"""
 
 import signal
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
-from tpu_magic.faults import Fuses
+from tpu_magic.faults import FaultGuard
 from tpu_magic.options import RunOptions
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Frame, quoted, user_line
 from tpu_magic.protocol.job import Cell, Job
@@ -16,21 +19,45 @@ from tpu_magic.protocol.report import Report
 from tpu_magic.protocol.snapshot import Alarm, Snapshot
 from tpu_magic.units import counted, duration
 from tpu_magic.watch import failures
-from tpu_magic.watch.alarm import AlarmClock
-from tpu_magic.watch.lines import Line
-from tpu_magic.watch.pace import find_straggler
-from tpu_magic.watch.picture import Picture
-from tpu_magic.watch.plots import PlotWatch
-from tpu_magic.watch.ram_guard import check_ram, explain_ram
+from tpu_magic.watch.hangs import grouped_stacks, judge
+from tpu_magic.watch.metrics import Traces
+from tpu_magic.watch.output import Line
+from tpu_magic.watch.ram import check_ram, explain_ram
 from tpu_magic.watch.replicas import ReplicaWatch
-from tpu_magic.watch.traces import Traces
-from tpu_magic.watch.verdict import grouped_stacks, judge
+from tpu_magic.watch.snapshot_builder import SnapshotBuilder
+from tpu_magic.watch.warnings import PlotWatch, find_straggler
 
 _LOOK_EVERY = 0.3
 # A longer gap between two reports means that the machine, or the kernel, was paused. It is not counted.
 _LONGEST_GAP = 1.0
 _CALM_AFTER, _CALM_SHARE_OF_RAM = 1.0, 0.3
 _FOLLOWING = "following the cores"
+
+
+class AlarmClock:
+    """`patience` is how long it rings, and how long a snooze lasts."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._verdict: Diagnosis | None = None
+        self._rings_from = 0.0
+
+    def update(self, now: float, verdict: Diagnosis | None) -> Alarm | None:
+        """Progress clears the alarm, and a snooze with it."""
+        if self._verdict is None:
+            self._rings_from = now
+        self._verdict = verdict
+        return self.state(now)
+
+    def snooze(self, now: float) -> None:
+        self._rings_from = now + self._patience
+
+    def state(self, now: float) -> Alarm | None:
+        if self._verdict is None:
+            return None
+        if now < self._rings_from:
+            return Alarm(self._verdict, self._rings_from - now, is_snoozed=True)
+        return Alarm(self._verdict, max(0.0, self._rings_from + self._patience - now))
 
 
 @dataclass
@@ -70,11 +97,11 @@ class Monitor:
     ) -> None:
         self._job, self._cell, self._options, self._limits = job, cell, options, job.limits
         self._asks, self._has_checkpoint = asks and options.on_hang == "ask", has_checkpoint
-        self.picture = Picture(job.layout, job.mode, traces or Traces())
-        self._report = Report(tuple(tracker.latest for tracker in self.picture.trackers))
-        self.snapshot = self.picture.snapshot(self._report)
+        self.builder = SnapshotBuilder(job.layout, job.mode, traces or Traces())
+        self._report = Report(tuple(history.latest for history in self.builder.histories))
+        self.snapshot = self.builder.snapshot(self._report)
         self._decision = Decision([])
-        self._fuses = Fuses(lambda *fault: self._tell(e.Faulted(*fault)))
+        self._fault_guard = FaultGuard(lambda *fault: self._tell(e.Faulted(*fault)))
         self._plots, self._replicas = PlotWatch(), ReplicaWatch()
         self._alarms = AlarmClock(job.limits.unanswered)
         self._now, self._elapsed, self._look_at = now, 0.0, _LOOK_EVERY
@@ -91,19 +118,19 @@ class Monitor:
         if decision.ending is None and self._elapsed >= self._look_at:
             self._look(final=False)
             decision.ending = (
-                self._fuses.call("checking the RAM", self._check_ram)
-                or self._fuses.call("checking the time limit", self._check_time)
-                or self._fuses.call("checking for a hang", self._check_hang)
+                self._fault_guard.call("checking the RAM", self._check_ram)
+                or self._fault_guard.call("checking the time limit", self._check_time)
+                or self._fault_guard.call("checking for a hang", self._check_hang)
             )
             decision.snapshot, decision.alarm = self.snapshot, self._alarms.state(self._elapsed)
             self._look_at = self._elapsed if decision.wants else self._elapsed + _LOOK_EVERY
         if decision.ending:
-            self.picture.ended_ns = report.now_ns
+            self.builder.ended_ns = report.now_ns
         decision.is_calm = self._is_calm(report)
         return decision
 
     def _is_calm(self, report: Report) -> bool:
-        before, self._steps = self._steps, self._most(b.STEPS)
+        before, self._steps = self._steps, self._most(c.STEPS)
         has_room = report.memory is not None and report.memory.available > report.memory.limit * _CALM_SHARE_OF_RAM
         return self._steps > before and self._elapsed > _CALM_AFTER and has_room and not self._options.ram_limit
 
@@ -112,7 +139,7 @@ class Monitor:
         decision = self._take_in(report, final)
         self._look(final)
         for slot, event in report.events:
-            if isinstance(event, e.Raised) and report.slots[slot].counters[b.UNWINDING]:
+            if isinstance(event, e.Raised) and report.slots[slot].counters[c.UNWINDING]:
                 if event.headline.startswith("KeyboardInterrupt"):
                     self._interrupted_at = self._interrupted_at or event.site
                 elif not event.headline.startswith("SystemExit"):
@@ -126,21 +153,21 @@ class Monitor:
         return replace(ending, diagnosis=replace(stopped, message=stopped.headline + quoted(self._interrupted_at)))
 
     def _tell(self, event: e.Event) -> None:
-        self._decision.events.append((e.BODY, event))
+        self._decision.events.append((e.JOB_PROCESS, event))
 
     def _take_in(self, report: Report, final: bool) -> Decision:
         self._report, self._decision = report, Decision(list(report.events))
-        self._fuses.call(_FOLLOWING, self.picture.update, report, self._elapsed)
-        self._decision.points = self._fuses.call("plotting", self.picture.plot, report) or []
-        self._fuses.call("checking the loss", self._check_plots, final)
-        self._fuses.call("reading the output", self.picture.read_output, report, final)
+        self._fault_guard.call(_FOLLOWING, self.builder.update, report, self._elapsed)
+        self._decision.points = self._fault_guard.call("plotting", self.builder.plot, report) or []
+        self._fault_guard.call("checking the loss", self._check_plots, final)
+        self._fault_guard.call("reading the output", self.builder.read_output, report, final)
         for at, slot in enumerate(report.slots):
-            self._decision.output += [(self.picture.rank(at), data) for data in (slot.stdout, slot.stderr) if data]
+            self._decision.output += [(self.builder.rank(at), data) for data in (slot.stdout, slot.stderr) if data]
         return self._decision
 
     def _check_plots(self, final: bool) -> None:
         is_complete = final and all(
-            slot.counters[b.STAGE] in (0, b.Stage.DONE) for slot in self._report.slots[: self._job.layout.cores]
+            slot.counters[c.STAGE] in (0, c.Stage.DONE) for slot in self._report.slots[: self._job.layout.cores]
         )
         for event in self._plots.update(self._report):
             self._tell(event)
@@ -149,13 +176,13 @@ class Monitor:
 
     def _look(self, final: bool) -> None:
         report, last = self._report, self.snapshot
-        snapshot = self._fuses.call(_FOLLOWING, self.picture.snapshot, report)
+        snapshot = self._fault_guard.call(_FOLLOWING, self.builder.snapshot, report)
         self.snapshot = snapshot or replace(last, elapsed=self._elapsed, ram=report.ram, memory=report.memory)
         time_left = None if self._cell.deadline is None else self._cell.deadline - self._now
         self.snapshot = replace(self.snapshot, time_left=time_left, ram_limit=self._options.ram_limit)
-        is_whole = final or bool(self._most(b.PAUSED))  # a prompt follows
-        self._decision.lines = self._fuses.call("reading the output", self.picture.take_lines, is_whole) or {}
-        if straggler := self._fuses.call("comparing the cores' pace", find_straggler, self.snapshot):
+        is_whole = final or bool(self._most(c.PAUSED))  # a prompt follows
+        self._decision.lines = self._fault_guard.call("reading the output", self.builder.take_lines, is_whole) or {}
+        if straggler := self._fault_guard.call("comparing the cores' pace", find_straggler, self.snapshot):
             self._tell(e.Warned(straggler))
 
     def _most(self, counter: int) -> int:
@@ -171,7 +198,7 @@ class Monitor:
                 case e.Spawned():
                     self._replicas.start_anew()
                 case e.WeightsSampled() | e.BatchSampled() | e.Tuned():
-                    if fault := self._fuses.call("comparing the cores", self._compare, slot, event):
+                    if fault := self._fault_guard.call("comparing the cores", self._compare, slot, event):
                         return Ending("failed", fault)
                 case e.Spoiled():
                     return Ending("failed", event.diagnosis)
@@ -184,22 +211,22 @@ class Monitor:
                     if len(self._exited) == layout.hosts:
                         return self._finished()
                 case e.Raised():
-                    has_started = bool(self._report.slots[slot].counters[b.STARTED_NS])
-                    cause = failures.from_exception(event, [self.picture.outline(slot)], has_started)
+                    has_started = bool(self._report.slots[slot].counters[c.STARTED_NS])
+                    cause = failures.from_exception(event, [self.builder.outline(slot)], has_started)
                     return Ending("failed", self._unless_killed_for_ram(cause), exit_status=event.exit_status)
                 case e.Exited(code=code):
-                    cause = failures.from_death(self.picture, layout.host_of(slot), event)
+                    cause = failures.from_death(self.builder, layout.host_of(slot), event)
                     cause = self._unless_killed_for_ram(cause) if code == -signal.SIGKILL else cause
                     return Ending("failed", cause, exit_status=code if code >= 0 else 128 - code)
                 case e.LauncherLost():
                     cause = failures.from_launcher_log(self._job.backend, event.log, event.code, self._report.is_warm)
                     return Ending("failed", cause.on_host(layout.host_of(slot)) if layout.hosts > 1 else cause)
                 case e.HostLost():
-                    return Ending("failed", failures.from_lost_host(self.picture, layout.host_of(slot), event))
+                    return Ending("failed", failures.from_lost_host(self.builder, layout.host_of(slot), event))
         return self._finished() if len(self._ended) == self._job.runners else None
 
     def _compare(self, slot: int, event: e.WeightsSampled | e.BatchSampled | e.Tuned) -> Diagnosis | None:
-        rank = self.picture.rank(slot) or 0
+        rank = self.builder.rank(slot) or 0
         if isinstance(event, e.WeightsSampled):
             return self._replicas.compare_weights(rank, event)
         if isinstance(event, e.BatchSampled):
@@ -208,8 +235,8 @@ class Monitor:
 
     def _is_done(self, host: int, pid: int) -> bool:
         """Whether that is the host's job process, and through with its work."""
-        body = self._report.slots[self._job.layout.bodies[host]].counters
-        return pid == body[b.PID] and body[b.STAGE] == b.Stage.DONE
+        job_process = self._report.slots[self._job.layout.job_processes[host]].counters
+        return pid == job_process[c.PID] and job_process[c.STAGE] == c.Stage.DONE
 
     def _unless_killed_for_ram(self, cause: Diagnosis) -> Diagnosis:
         if cause.code != "core-crashed" or not self._report.has_oom_kill:
@@ -218,12 +245,12 @@ class Monitor:
         return replace(explain_ram("host-oom", what, self.snapshot, self._options.ram_limit), cores=cause.cores)
 
     def _finished(self) -> Ending:
-        return Ending("stopped" if self._most(b.OUT_OF_TIME) == b.ENDED_FOR_TIME else "succeeded", exit_status=0)
+        return Ending("stopped" if self._most(c.OUT_OF_TIME) == c.ENDED_FOR_TIME else "succeeded", exit_status=0)
 
     def _stopped(self, by: str, button: Button | None = None) -> Ending:
         if alarm := self._alarms.state(self._elapsed):  # where no button is drawn, Interrupt stands for Reset
             return Ending("stopped", alarm.diagnosis, button, exit_status=130, unwinds=True, resets=button is None)
-        cores, steps = self.snapshot.active, self._most(b.STEPS)
+        cores, steps = self.snapshot.active, self._most(c.STEPS)
         line = next(filter(None, (user_line(core.stack) for core in cores)), None)
         message = f"The run was stopped by {by}" + (f" after {counted(steps, 'step')}." if steps else ".")
         stopped = finding("stopped", message + quoted(line), details=grouped_stacks(cores))
@@ -254,10 +281,10 @@ class Monitor:
         return None
 
     def _check_time(self) -> Ending | None:
-        deadline, limit, out_of_time = self._cell.deadline, self._options.time_limit, self._most(b.OUT_OF_TIME)
-        if deadline is None or limit is None or out_of_time == b.ENDED_FOR_TIME:
+        deadline, limit, out_of_time = self._cell.deadline, self._options.time_limit, self._most(c.OUT_OF_TIME)
+        if deadline is None or limit is None or out_of_time == c.ENDED_FOR_TIME:
             return None
-        if all(body.finished for body in self.snapshot.bodies):
+        if all(job_process.finished for job_process in self.snapshot.job_processes):
             return None
         left = deadline - self._now
         if left <= 0 and not all(core.finished for core in self.snapshot.active):
@@ -273,9 +300,9 @@ class Monitor:
         return None
 
     def _check_hang(self) -> Ending | None:
-        if _FOLLOWING in self._fuses.blown or self._decision.wants:
+        if _FOLLOWING in self._fault_guard.turned_off or self._decision.wants:
             return None
-        if self._most(b.PAUSED):
+        if self._most(c.PAUSED):
             self._alarms.update(self._elapsed, None)
             return None
         verdict = judge(self.snapshot, self._limits, self._options.hang_timeout)
@@ -284,32 +311,35 @@ class Monitor:
             self._decision.wants = "stacks"
             return None
         if verdict and not self._report.has_job:
-            late = min(self.snapshot.bodies, key=lambda body: body.pid)
+            late = min(self.snapshot.job_processes, key=lambda job_process: job_process.pid)
             cause = failures.from_stuck_import(self._job.backend, late.stack, self._elapsed)
             return Ending("hung", cause if late.host is None else cause.on_host(late.host))
         if verdict and verdict.code == "exit-stall":
-            if self._most(b.UNFINISHED):
+            if self._most(c.UNFINISHED):
                 message = verdict.headline + " One of its threads was still writing a file, which is now cut short."
                 message += verdict.message.removeprefix(verdict.headline)
                 return Ending("failed", replace(verdict, message=message, fix="join that thread in the cell."))
             self._tell(e.Warned(verdict))
-            if all(body.stage == b.Stage.DONE for body in self.snapshot.bodies) or self._job.mode == "cores":
+            if (
+                all(job_process.stage == c.Stage.DONE for job_process in self.snapshot.job_processes)
+                or self._job.mode == "cores"
+            ):
                 return self._finished()
             self._decision.wants = "cores ended"  # the cell goes on after its spawn, once they are gone
             return None
         alarm = self._alarms.update(self._elapsed, verdict)
         if alarm is None:
             return None
-        self.picture.note_hang()
+        self.builder.note_hang()
         return Ending("hung", alarm.diagnosis) if not self._asks or alarm.remaining <= 0 else None
 
     def suspects(self) -> tuple[list[int], list[int]]:
         """The slots whose stacks are wanted: those with no heartbeat, and those that wait for sleeping loaders."""
         frozen, starved = [], []
-        for at, tracker in enumerate(self.picture.trackers):
-            if tracker.slot[b.PID] and not (tracker.reading and tracker.reading.stopped):
-                if self._elapsed - tracker.beat_at > self._limits.heartbeat:
+        for at, history in enumerate(self.builder.histories):
+            if history.slot[c.PID] and not (history.reading and history.reading.stopped):
+                if self._elapsed - history.beat_at > self._limits.heartbeat:
                     frozen.append(at)
-                elif tracker.slot[b.WAIT] == b.FOR_DATA and self._elapsed - tracker.active_at > 1:
+                elif history.slot[c.WAIT] == c.FOR_DATA and self._elapsed - history.active_at > 1:
                     starved.append(at)
         return frozen, starved

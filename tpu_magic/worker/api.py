@@ -7,21 +7,21 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.units import parse_duration
 
 if TYPE_CHECKING:
-    from tpu_magic.worker.seat import Seat
+    from tpu_magic.worker.core import Core
 
 
 class _OutsideRun(RuntimeError, AttributeError):
     """Also an AttributeError, so that tab completion and variable inspectors get past the properties."""
 
 
-def _seat(feature: str) -> Seat:
-    from tpu_magic.worker.seat import current, seats
+def _core(feature: str) -> Core:
+    from tpu_magic.worker.core import current, local_cores
 
-    if not seats():
+    if not local_cores():
         raise _OutsideRun(f"tpu.{feature} works only inside a run. Put %%tpu_train at the top of the cell.")
     return current()
 
@@ -38,31 +38,31 @@ class Tpu:
     @property
     def device(self) -> Any:
         """This core's torch.device."""
-        return _seat("device").runtime.device()
+        return _core("device").runtime.device()
 
     @property
     def rank(self) -> int:
-        return _seat("rank").rank
+        return _core("rank").rank
 
     @property
     def world_size(self) -> int:
-        return _seat("world_size").world_size
+        return _core("world_size").world_size
 
     @property
     def is_master(self) -> bool:
-        return _seat("is_master").rank == 0
+        return _core("is_master").rank == 0
 
     @property
     def attempt(self) -> int:
         """1 at first, and one more with each retry."""
-        return _seat("attempt").job.attempt
+        return _core("attempt").job.attempt
 
     def replicate(self, model: Any) -> Any:
         """Moves the model to this core's device and gives it core 0's weights. Call it on every core."""
-        seat = _seat("replicate")
-        from tpu_magic.worker.replicas import Replicated
+        core = _core("replicate")
+        from tpu_magic.worker.checks.replicas import Replicated
 
-        seat.state(Replicated).append(weakref.ref(seat.runtime.replicate(model, seat.world_size)))
+        core.state(Replicated).append(weakref.ref(core.runtime.replicate(model, core.world_size)))
         return model
 
     def loader(
@@ -74,17 +74,17 @@ class Tpu:
         `batch_size` is that of all cores together. Beside DataLoader's options there are `steps`, the batches in one
         pass, and under SPMD `input_sharding`.
         """
-        seat = _seat("loader")
-        from tpu_magic.worker.loader import make_loader
+        core = _core("loader")
+        from tpu_magic.worker.training.loader import make_loader
 
-        return make_loader(seat, dataset, batch_size, shuffle, dataloader_options)
+        return make_loader(core, dataset, batch_size, shuffle, dataloader_options)
 
     def step(self, optimizer: Any, clip: float | None = None) -> None:
         """Averages the gradients, clips their norm, steps, zeroes them and ends the graph. Call it on every core."""
-        seat = _seat("step")
-        from tpu_magic.worker.stepping import Stepper
+        core = _core("step")
+        from tpu_magic.worker.training.step import Stepper
 
-        seat.state(Stepper).step(optimizer, clip)
+        core.state(Stepper).step(optimizer, clip)
 
     def epochs(
         self,
@@ -104,11 +104,11 @@ class Tpu:
         epoch is loaded at the end, and `stop_after` epochs with no gain end the loop. With `trainable_only`,
         frozen weights are not saved.
         """
-        seat = _seat("epochs")
-        from tpu_magic.worker.epochs import Epochs, criterion
+        core = _core("epochs")
+        from tpu_magic.worker.checkpointing.epochs import Epochs, criterion
 
         best = criterion(maximize, minimize, stop_after)
-        return Epochs(seat, count, best, stop_after, stateful).run(key, trainable_only)
+        return Epochs(core, count, best, stop_after, stateful).run(key, trainable_only)
 
     def predict(self, function: Any, dataset: Any, batch_size: int, **loader_options: Any) -> Any:
         """The outputs for every sample, in the dataset's order, on the CPU. Call it on every core.
@@ -116,50 +116,50 @@ class Tpu:
         A model gets a tuple's first item or a dict's keywords. Any other function gets the batch. The models that it
         uses are in eval mode.
         """
-        seat = _seat("predict")
-        from tpu_magic.worker.predicting import predict
+        core = _core("predict")
+        from tpu_magic.worker.training.predict import predict
 
-        return predict(seat, function, dataset, batch_size, loader_options)
+        return predict(core, function, dataset, batch_size, loader_options)
 
     def log(self, /, **scalars: Any) -> None:
         """Plots numbers or one-element tensors against the step, without waiting for the device."""
-        seat = _seat("log")
+        core = _core("log")
         for name, value in scalars.items():
-            seat.scalars.log(name, value)
+            core.scalars.log(name, value)
 
     def gather(self, value: Any) -> list[Any]:
         """Every core's value, on the CPU, in rank order. Call it on every core."""
-        seat = _seat("gather")
-        from tpu_magic.worker.gather import gather
+        core = _core("gather")
+        from tpu_magic.worker.training.step import gather
 
-        return gather(seat, "tpu.gather", value)
+        return gather(core, "tpu.gather", value)
 
     def checkpoint(self, position: Any, **stateful: Any) -> None:
         """Saves the objects, the position, and every core's random state and data order. Call it on every core."""
-        seat = _seat("checkpoint")
-        from tpu_magic.worker.checkpoints import Checkpoints
+        core = _core("checkpoint")
+        from tpu_magic.worker.checkpointing.checkpoint import Checkpoints
 
-        seat.state(Checkpoints).save(position, stateful)
+        core.state(Checkpoints).save(position, stateful)
 
     def resume(self, /, **stateful: Any) -> Any:
         """Restores the objects in place, and returns the saved position, or 0. Call it on every core."""
-        seat = _seat("resume")
-        from tpu_magic.worker.checkpoints import Checkpoints
+        core = _core("resume")
+        from tpu_magic.worker.checkpointing.checkpoint import Checkpoints
 
-        return seat.state(Checkpoints).resume(stateful)
+        return core.state(Checkpoints).resume(stateful)
 
     @contextlib.contextmanager
     def patience(self, duration: str | float) -> Iterator[None]:
         """The block may be silent for this long (90, '90s', '5m', '8h') without counting as a hang."""
-        slot = _seat("patience").slot
-        outer = slot[b.PATIENCE_MS]
-        slot[b.PATIENCE_MS] = max(outer, int(parse_duration(duration) * 1000))
-        slot[b.TICKS] += 1
+        slot = _core("patience").slot
+        outer = slot[c.PATIENCE_MS]
+        slot[c.PATIENCE_MS] = max(outer, int(parse_duration(duration) * 1000))
+        slot[c.TICKS] += 1
         try:
             yield
         finally:
-            slot[b.TICKS] += 1
-            slot[b.PATIENCE_MS] = outer
+            slot[c.TICKS] += 1
+            slot[c.PATIENCE_MS] = outer
 
 
 tpu = Tpu()

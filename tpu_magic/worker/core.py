@@ -1,66 +1,285 @@
-"""The life of a core, and of the process that it runs in."""
+"""A seat is one core's place in the launch. The job process has one too, and is called the body."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
 import os
+import socket
+import sys
+import threading
+import time
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
 
-from tpu_magic.machine.processes import proportional_size
-from tpu_magic.protocol import board as b
+from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.faults import FaultGuard
+from tpu_magic.ipc.channels import Channels, CounterFile, Link
+from tpu_magic.ipc.exchange import Exchange, PodExchange, ask
+from tpu_magic.patching import Feature, wrap
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
-from tpu_magic.worker.agent import publish_compiles
-from tpu_magic.worker.background import Background
-from tpu_magic.worker.debugger import Debugger
-from tpu_magic.worker.missing_patches import check_imported_libraries
-from tpu_magic.worker.orders import Orders
-from tpu_magic.worker.output import redirect
-from tpu_magic.worker.program import install_main
-from tpu_magic.worker.seat import Seat, take_seats
-from tpu_magic.worker.secrets import KnownSecrets
-from tpu_magic.worker.seeding import seed_at_the_start
-from tpu_magic.worker.series import Series
-from tpu_magic.worker.spoiled import FiniteWatch, GradientWatch
+from tpu_magic.protocol.frames import Frame, Sources, user_frame
+from tpu_magic.protocol.job import Cell, Job
+from tpu_magic.protocol.snapshot import Call, LoopProgress
+from tpu_magic.worker.reporting.metrics import Scalars
+from tpu_magic.worker.reporting.stacks import is_joining
+from tpu_magic.worker.runtime import Runtime
+
+AnyExchange = Exchange | PodExchange
 
 
-def take_over_process(seats: list[Seat]) -> None:
-    """From here on, this process speaks for these seats."""
-    take_seats(seats)
-    for seat in reversed(seats):
-        seat.occupy()
-    redirect(seats[0].streams)
-    install_main()
+class OpenFile:
+    """A descriptor that is closed when nothing refers to it any more."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
 
 
-def run_user_code(seat: Seat, run: Callable[[], None], deliver: Callable[[], None], body: Seat | None = None) -> None:
-    """`body` is the cell that has spawned this core."""
-    check_imported_libraries(seat)
-    seed_at_the_start(seat, body)
-    # Starting together keeps one core from drawing random numbers while its sibling thread still seeds.
-    if seat.exchange:
-        seat.slot[b.WAIT] = b.IN_COLLECTIVE
-        seat.exchange.barrier(seat.place, range(seat.exchange.cores))
-        seat.slot[b.WAIT] = b.NOT_WAITING
-    seat.enter(b.Stage.RUNNING)
-    try:
-        run()
-    finally:
-        seat.state(Debugger).detach()
-    seat.enter(b.Stage.RETURNED)
-    if seat.slot[b.STAYS]:
-        seat.state(Orders).disarm()
-    conclude(seat, deliver)
+@dataclass
+class JobContext:
+    """What all the seats of a job have in common. The cores get it by fork."""
+
+    job: Job
+    runtime: Runtime
+    channels: Channels
+    counter_file: CounterFile
+    # By slot, for the shards of a sharded model.
+    mailboxes: list[int]
+    # The newest that this process has received, with the files for its inputs and for its results.
+    cell: Cell = field(init=False)
+    files: list[OpenFile] = field(default_factory=list)
+    # Of all cells so far, whose functions a later one may call.
+    sources: Sources = field(default_factory=Sources)
+    _exchanges: int = 0
+
+    def new_exchange(self) -> AnyExchange:
+        """For all cores. Every host's job makes the same ones, in the same order."""
+        self._exchanges += 1
+        pod, count = self.job.pod, self.job.layout.host_cores
+        return PodExchange(pod, f"cores-{self._exchanges}", count) if pod else Exchange(count)
+
+    @functools.cached_property
+    def between_hosts(self) -> PodExchange | None:
+        """For the bodies of a pod."""
+        return PodExchange(self.job.pod, "hosts", 1) if self.job.pod else None
+
+    def receive_cell(self) -> bool:
+        """Returns False if there will be no other."""
+        with contextlib.closing(Link(socket.socket(fileno=os.dup(self.channels.cells)))) as link:
+            cell, fds = link.receive()
+        if cell:
+            cell.sources.register()
+            self.sources.cells.update(cell.sources.cells)
+            self.cell, self.files = replace(cell, sources=self.sources), [*map(OpenFile, fds)]
+        return cell is not None
+
+    def is_idle(self) -> bool:
+        """Whether the cores are kept, and have no cell."""
+        stages = {slot[c.STAGE] for slot in self.counter_file.slots if slot[c.STAYS]}
+        return stages == {c.Stage.DONE}
 
 
-def conclude(seat: Seat, deliver: Callable[[], None]) -> None:
-    # On every core: the last step's collective is still pending, and core 0 cannot finish it alone.
-    seat.runtime.finish(seat)
-    seat.state(Background).wait()
-    seat.state(Series).close()
-    seat.scalars.publish()
-    if not seat.last_error:
-        seat.state(GradientWatch).close()
-        seat.state(FiniteWatch).close()
-    publish_compiles(seat)
-    seat.fuses.call("looking for secrets", seat.state(KnownSecrets).search)
-    if not seat.cell.sequel:  # it takes longer the more there is, and the host has been looking by then
-        seat.emit(e.RamUsed(proportional_size(os.getpid())))
-    deliver()
-    seat.enter(b.Stage.DONE)
+class Core:
+    """All that one core knows of itself, and its way of speaking to the kernel."""
+
+    def __init__(self, context: JobContext, index: int) -> None:
+        self.context, self.index, self.runtime = context, index, context.runtime
+        self.fault_guard = FaultGuard(lambda *fault: self.emit(e.Faulted(*fault)))
+        self.job, self.slot = context.job, context.counter_file.slots[index]
+        self.streams = context.channels.streams[index]
+        self.is_job_process = index == self.job.layout.host_cores
+        # `index` is its slot on this host's board, and this is its slot among all hosts'.
+        self.place = self.job.layout.slot_of(self.job.host, index)
+        self.rank, self.world_size = 0, 1
+        self.exchange: AnyExchange | None = None
+        self.module = ModuleType("__main__")
+        # Launched by threads in the background, and not yet seen to end.
+        self.background_graphs = 0
+        # What `Runtime.finished_compiles` said as the cell began.
+        self.compiled_before = (0, 0, 0)
+        # The state that optional features keep for each core, by its class. It ends with the cell, unless that
+        # class `is_lasting`.
+        self._states: dict[type, Any] = {}
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self.cell = self.context.cell
+        # When the user's code began, on the job's clock.
+        self.started_at = 0.0
+        # The exception that has ended the code, and its frames from the inside out.
+        self.last_error: BaseException | None = None
+        self.last_frames: list[FrameType] = []
+        self.scalars = Scalars(self)
+        # For the forecast: a Trainer's steps; the epochs of `tpu.epochs` that are over, their number, and whether
+        # it may stop early; what was last said; and when to look again.
+        self.expected_steps = range(0)
+        self.epochs: tuple[int, int, bool] | None = None
+        self.loop_progress: LoopProgress | None = None
+        self.look_ahead_at = 0.0
+        # Each may raise, in place of a collective.
+        self.before_call: list[Callable[[], None]] = []
+        self._states = {kind: state for kind, state in self._states.items() if getattr(kind, "is_lasting", False)}
+        self._calls: set[int] = set()
+
+    @property
+    def writes(self) -> bool:
+        """Whether checkpoints are its job. On a pod, each host's body is a core 0, and host 0's does it."""
+        return self.rank == 0 and (self.exchange is not None or self.job.host == 0)
+
+    def state(self, kind: Any) -> Any:
+        try:
+            return self._states[kind]
+        except KeyError:
+            return self._states.setdefault(kind, kind(self))
+
+    def share_state(self, kind: Any, other: Core) -> None:
+        other._states[kind] = self.state(kind)
+
+    def emit(self, event: e.Event) -> None:
+        self.context.channels.emit(self.index, event)
+
+    def warn(self, warning: Diagnosis) -> None:
+        self.emit(e.Warned(warning))
+
+    def notify(self, text: str) -> None:
+        self.emit(e.Notice(text))
+
+    def enter(self, stage: c.Stage) -> None:
+        if stage == c.Stage.RUNNING:
+            self.slot[c.STARTED_NS] = self.slot[c.STARTED_NS] or time.monotonic_ns()
+            self.started_at = self.started_at or self.job.clock()
+        self.slot[c.STAGE] = stage
+        self.slot[c.TICKS] += 1
+
+    def expect_steps(self, remaining: float) -> None:
+        self.slot[c.TOTAL_STEPS] = self.slot[c.STEPS] + int(remaining) if 0 < remaining < 2**62 else 0
+        self.expected_steps = range(self.slot[c.STEPS], self.slot[c.TOTAL_STEPS] + 1)
+
+    def adopt_thread(self) -> None:
+        setattr(threading.current_thread(), _CORE, self)
+
+    def occupy(self) -> None:
+        """Makes this the calling thread's seat."""
+        self.adopt_thread()
+        self.slot[c.PID] = os.getpid()
+        self.slot[c.THREAD_ID] = threading.get_native_id()
+        self.slot[c.THREAD_IDENT] = threading.get_ident()
+
+    def caller(self) -> Frame | None:
+        frame = user_frame(sys._getframe(1))
+        return self.cell.sources.at(frame) if frame else None
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self.slot[c.THREAD_IDENT]
+
+    def is_foreground(self) -> bool:
+        """Whether what the calling thread does is this core's work, as opposed to a monitor's or a logger's."""
+        return threading.get_ident() == self.slot[c.THREAD_IDENT] or is_joining(self.slot[c.THREAD_IDENT])
+
+    def name_call(self, kind: str, detail: Any, frame: FrameType | None = None) -> int:
+        """A collective's id for the ledger. `detail` is hashable, and equal on all cores whose calls fit together."""
+        frame = frame or user_frame(sys._getframe(2))
+        call = hash((kind, detail, frame and (frame.f_code.co_filename, frame.f_lineno)))
+        if call not in self._calls:
+            self._calls.add(call)
+            site = self.cell.sources.at(frame) if frame else None
+            self.emit(e.CallNamed(call, Call(f"{kind} {_worded(detail)}".strip(), site)))
+        self.slot[c.CALLS] += 1
+        try:
+            for check in self.before_call:
+                check()
+        except BaseException:
+            self.slot[c.CALLS] -= 1
+            raise
+        return call
+
+    def count_execution(self, call: int) -> None:
+        count = self.slot[c.COLLECTIVES]
+        self.slot[c.COLLECTIVE_LOG + count % c.COLLECTIVE_LOG_LENGTH] = call
+        self.slot[c.COLLECTIVES] = count + 1
+
+    def swap(self, kind: str, value: Any) -> list[Any]:
+        """A collective on the host: every core's value, in rank order. The bodies of a pod all get host 0's."""
+        if (exchange := self.exchange or self.context.between_hosts) is None:
+            return [value]
+        me, rank = (self.place, self.rank) if self.exchange else (self.job.host, self.job.host)
+        self.count_execution(self.name_call(kind, ()))
+        self.slot[c.WAIT] = c.IN_COLLECTIVE
+        try:
+            offers = exchange.swap(me, range(exchange.cores), (kind, rank, value))
+            if any(offer[0] != kind for offer in offers):
+                wait_for_ever()
+            return [offer[2] for offer in sorted(offers, key=lambda offer: offer[1])[: self.world_size]]
+        except KeyboardInterrupt:
+            self.slot[c.TORN] = 1
+            raise
+        finally:
+            self.slot[c.WAIT] = c.NOT_WAITING
+
+    def agree_on_path(self, kind: str, path: Path | None) -> Path | None:
+        """A collective: the path that the writer has given, as this host has it."""
+        host_files = self.job.pod.host_files if self.job.pod else ""
+        its_host_files, path = self.swap(kind, (host_files, path))[0]
+        return (
+            Path(host_files, path.relative_to(its_host_files))
+            if path and host_files and path.is_relative_to(its_host_files)
+            else path
+        )
+
+    def share_files(self, *, with_all: bool = True) -> None:
+        """On a pod, a collective: all hosts, or only the writer's, get the files that any has written."""
+        if self.job.pod:
+            self.swap("sharing files", None)
+            if self.writes:
+                ask(self.job.pod, "share_files", with_all)
+            self.swap("sharing files", None)
+
+
+def _worded(detail: Any) -> str:
+    if type(detail) is tuple:
+        return " ".join(filter(None, map(_worded, detail)))
+    return str(list(detail)) if isinstance(detail, tuple) else str(detail).removeprefix("torch.")
+
+
+def wait_for_ever() -> None:
+    """The kernel knows, or its watchdog will find out, and ends this process."""
+    while True:
+        time.sleep(3600)
+
+
+_CORE = "_tpu_magic_seat"
+_in_process: list[Core] = []
+
+
+def local_cores() -> list[Core]:
+    return _in_process
+
+
+def core_of(thread: threading.Thread) -> Core:
+    return getattr(thread, _CORE, _in_process[0]) if len(_in_process) > 1 else _in_process[0]
+
+
+def current() -> Core:
+    """Raises IndexError outside a run."""
+    if len(_in_process) < 2:
+        return _in_process[0]
+    # Autograd runs hooks on a native thread for each device.
+    return getattr(threading.current_thread(), _CORE, None) or _in_process[_in_process[0].runtime.device_index()]
+
+
+def set_local_cores(taken: list[Core]) -> None:
+    _in_process[:] = taken
+    if len(taken) > 1:
+        setattr(threading.current_thread(), _CORE, taken[0])
+        wrap("threading:Thread.start", _start_with_core, Feature.TWO_CORES_A_PROCESS)
+
+
+def _start_with_core(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    setattr(thread, _CORE, current())
+    start(thread)

@@ -13,11 +13,11 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.patching import OPTIONAL, substitute
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import quoted
-from tpu_magic.worker.orders import Orders
-from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.commands import Commands
+from tpu_magic.worker.core import Core, current, local_cores
 
 _GLANCE = 0.01
 _LONGEST_ANSWER = 200_000
@@ -30,8 +30,8 @@ class NeedsOtherCores(Exception):
 class Debugger:
     """One core's. It is the standard input and output of IPython's debugger."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._said = seat, io.StringIO()
+    def __init__(self, core: Core) -> None:
+        self._core, self._said = core, io.StringIO()
         self._visits: Counter[Hashable] = Counter()
         self._visit: Hashable = None
         self._turn = threading.RLock()
@@ -43,24 +43,24 @@ class Debugger:
         self._line = self._refused = ""
 
     def pause(self, frame: FrameType, header: str | None) -> None:
-        seat = self._seat
-        if os.getpid() != seat.slot[b.PID] or not seat.cell.can_ask:
+        core = self._core
+        if os.getpid() != core.slot[c.PID] or not core.cell.can_ask:
             return self._skip(frame)
-        if seat.slot[b.ORDER] or self._thread == threading.get_ident():
+        if core.slot[c.COMMAND] or self._thread == threading.get_ident():
             return None
         site = (frame.f_code.co_filename, frame.f_lineno)
         self._visits[site] += 1
-        self._visit, seat.slot[b.PAUSED] = (site, self._visits[site]), 1  # before the import, which takes a while
+        self._visit, core.slot[c.PAUSED] = (site, self._visits[site]), 1  # before the import, which takes a while
         self.write(f"{header}\n" if header else "")
         return self._own_pdb().set_trace(frame)
 
     def _skip(self, frame: FrameType) -> None:
-        seat = self._seat
+        core = self._core
         if not self._has_warned:
-            self._has_warned, is_a_fork = True, os.getpid() != seat.slot[b.PID]
+            self._has_warned, is_a_fork = True, os.getpid() != core.slot[c.PID]
             why = "it is in a loader's worker or another fork" if is_a_fork else "nobody can answer a prompt here"
-            message = f"A breakpoint was skipped, since {why}.{quoted(seat.cell.sources.at(frame))}"
-            seat.warn(finding("breakpoint-skipped", message, fix="use `num_workers=0`." if is_a_fork else ""))
+            message = f"A breakpoint was skipped, since {why}.{quoted(core.cell.sources.at(frame))}"
+            core.warn(finding("breakpoint-skipped", message, fix="use `num_workers=0`." if is_a_fork else ""))
 
     def _own_pdb(self) -> Any:
         from tpu_magic.worker.core_pdb import CorePdb
@@ -72,34 +72,34 @@ class Debugger:
         """After the user's code, which `next` may have run to its end."""
         if self._pdb.pop(threading.get_ident(), None):
             sys.settrace(None)
-            self._seat.slot[b.PAUSED] = 0
+            self._core.slot[c.PAUSED] = 0
 
     def examine_if_asked(self) -> None:
         """On the agent's thread. The core's own is waiting for an order, or for the next cell."""
-        if self._seat.slot[b.EXAMINE] > self._examined:
-            self._examined = self._seat.slot[b.EXAMINE]
+        if self._core.slot[c.EXAMINE] > self._examined:
+            self._examined = self._core.slot[c.EXAMINE]
             threading.Thread(target=self._examine, name="tpu_magic-debugger", daemon=True).start()
 
     def _examine(self) -> None:
-        seat, self._is_post_mortem = self._seat, True
-        seat.adopt_thread()
-        with seat.fuses.surviving("debugging"):
-            self._own_pdb().examine(seat.last_error)
+        core, self._is_post_mortem = self._core, True
+        core.adopt_thread()
+        with core.fault_guard.surviving("debugging"):
+            self._own_pdb().examine(core.last_error)
         self._pdb.pop(threading.get_ident(), None)
         self.leave(has_quit=False)
 
     @contextlib.contextmanager
     def at_prompt(self) -> Iterator[None]:
-        seat = self._seat
+        core = self._core
         with self._turn:
-            self._thread, seat.slot[b.PAUSED] = threading.get_ident(), 1
-            seat.before_call.append(self.before_needing_the_others)
+            self._thread, core.slot[c.PAUSED] = threading.get_ident(), 1
+            core.before_call.append(self.before_needing_the_others)
             try:
                 yield
             finally:
-                seat.before_call.remove(self.before_needing_the_others)
-                seat.slot[b.TICKS] += 1
-                self._thread = seat.slot[b.PAUSED] = 0
+                core.before_call.remove(self.before_needing_the_others)
+                core.slot[c.TICKS] += 1
+                self._thread = core.slot[c.PAUSED] = 0
 
     def write(self, text: str) -> None:
         self._said.write(text)
@@ -110,39 +110,39 @@ class Debugger:
     def _take_text(self) -> str:
         text, self._said = self._said.getvalue(), io.StringIO()
         text = text if len(text) < _LONGEST_ANSWER else f"{text[:_LONGEST_ANSWER]}\n[...]\n"
-        for filename, (label, _) in self._seat.cell.sources.cells.items():
+        for filename, (label, _) in self._core.cell.sources.cells.items():
             text = text.replace(filename, f"<{label}>")
         return text
 
     def readline(self) -> str:
-        seat, slot = self._seat, self._seat.slot
-        answered, is_live = slot[b.ANSWERS], not self._is_post_mortem
-        seat.emit(e.Prompted(self._take_text(), self._visit))
-        while slot[b.ANSWERS] == answered:
-            if is_live and slot[b.ORDER] == b.UNWIND:
+        core, slot = self._core, self._core.slot
+        answered, is_live = slot[c.ANSWERS], not self._is_post_mortem
+        core.emit(e.Prompted(self._take_text(), self._visit))
+        while slot[c.ANSWERS] == answered:
+            if is_live and slot[c.COMMAND] == c.UNWIND:
                 return "quit\n"
             with contextlib.suppress(KeyboardInterrupt):  # the debugger would take it for a cancelled line
                 time.sleep(_GLANCE)
-        line = seat.shared.channels.read_answer(seat.index)
+        line = core.context.channels.read_answer(core.index)
         self._line = line.removeprefix(e.ON_ALL_CORES)
         self._may_wait, self._refused = self._line != line or line == self._refused != "", ""
         return f"{self._line}\n"
 
     def leave(self, *, has_quit: bool) -> None:
-        self._seat.emit(e.DebuggerLeft(self._take_text(), has_quit))
+        self._core.emit(e.DebuggerLeft(self._take_text(), has_quit))
 
     def quit(self) -> None:
         """As the Stop button, which the kernel now presses."""
         self.leave(has_quit=True)
-        while not self._seat.slot[b.ORDER]:
+        while not self._core.slot[c.COMMAND]:
             time.sleep(_GLANCE)
-        self._seat.state(Orders).interrupt_here()
+        self._core.state(Commands).interrupt_here()
 
     def before_read(self, runs_collectives: bool) -> None:
         """Also a value whose graph is under way may wait, if this core is ahead."""
-        seat = self._seat
-        others = (slot[b.COLLECTIVES] for slot in seat.shared.board.slots[:-1] if seat.exchange)
-        if runs_collectives or seat.slot[b.COLLECTIVES] > min(others, default=seat.slot[b.COLLECTIVES]):
+        core = self._core
+        others = (slot[c.COLLECTIVES] for slot in core.context.counter_file.slots[:-1] if core.exchange)
+        if runs_collectives or core.slot[c.COLLECTIVES] > min(others, default=core.slot[c.COLLECTIVES]):
             self.before_needing_the_others()
 
     def before_needing_the_others(self) -> None:
@@ -156,9 +156,9 @@ class Debugger:
 
 
 def examine_failures() -> None:
-    for seat in seats():
-        if seat.slot[b.EXAMINE]:
-            seat.state(Debugger).examine_if_asked()
+    for core in local_cores():
+        if core.slot[c.EXAMINE]:
+            core.state(Debugger).examine_if_asked()
 
 
 def _set_trace(frame: FrameType | None = None, *_: Any, header: str | None = None, **__: Any) -> None:

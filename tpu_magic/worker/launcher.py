@@ -14,21 +14,20 @@ from dataclasses import replace
 
 import psutil
 
-from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels
-from tpu_magic.ipc.link import Link
+from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels, Link
 from tpu_magic.limits import Limits
+from tpu_magic.machine.files import remove_temp_folder
 from tpu_magic.machine.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
-from tpu_magic.machine.temp_folders import remove_temp_folder
 from tpu_magic.protocol.job import Job
-from tpu_magic.worker.environment import use_temp_folder
-from tpu_magic.worker.output import install_streams
+from tpu_magic.worker.notebook_settings import use_temp_folder
+from tpu_magic.worker.reporting.output import install_streams
 from tpu_magic.worker.runtime import Runtime
 
 _PARENT_POLL = 0.25
 # Lazily, and so anew in each fork.
 _IMPORTED_BY_EVERY_JOB = (
     *(f"multiprocessing.{name}" for name in ("popen_fork", "queues", "synchronize")),
-    *(f"tpu_magic.worker.{name}" for name in ("epochs", "predicting", "stepping")),
+    *(f"tpu_magic.worker.{name}" for name in ("checkpointing.epochs", "training.predict", "training.step")),
     "tpu_magic.transfer.torch_objects",
     "concurrent.futures.thread",
 )
@@ -70,7 +69,7 @@ class _Launcher:
         faulthandler.register(DUMP_SIGNAL)
         install_streams()
         with dying_with(self._parent):
-            from tpu_magic.worker.job_process import prepare
+            from tpu_magic.worker.job import prepare
 
             self._runtime: Runtime = pkgutil.resolve_name(runtime)()
             prepare(self._runtime)
@@ -124,7 +123,7 @@ class _Launcher:
             gc.freeze()
 
     def _run(self, job: Job, temp_folder: str, channels: Channels) -> None:
-        from tpu_magic.worker.job_process import run_job
+        from tpu_magic.worker.job import run_job
 
         written = self._written()
         # Where the notebook has changed a variable since we started, its value wins.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tpu_magic.protocol.job import Job, Layout
 
 if TYPE_CHECKING:
-    from tpu_magic.worker.seat import Seat
+    from tpu_magic.worker.core import Core
 
 
 class Runtime(Protocol):
@@ -26,12 +26,12 @@ class Runtime(Protocol):
     def configure(self, job: Job) -> None:
         """In the job process, before anything can start the device."""
 
-    def spawn_cores(self, body: Seat, run: Callable[[Seat], None]) -> None:
+    def spawn_cores(self, job_process: Core, run: Callable[[Core], None]) -> None:
         """Returns once `run` has returned on every core."""
 
-    def start_spmd(self, body: Seat) -> None: ...
+    def start_spmd(self, job_process: Core) -> None: ...
 
-    def start_single(self, body: Seat) -> None:
+    def start_single(self, job_process: Core) -> None:
         """Starts the device in the job's own process, for code that was written for one GPU."""
 
     def uploaded(self, tensor: Any) -> None:
@@ -60,7 +60,7 @@ class Runtime(Protocol):
     def flush(self, device: Any) -> None:
         """Computes all that is pending in one graph, and is no step of the user's."""
 
-    def finish(self, seat: Seat) -> None:
+    def finish(self, core: Core) -> None:
         """After a core's code: waits for the device, and gives the last warnings."""
 
     def random_state(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Runtime(Protocol):
     def stop_prefetching(self, batches: Any) -> None:
         """Takes an iterator over what `prefetching` has returned. It does not wait."""
 
-    def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
+    def fetch_computed(self, core: Core, values: list[Any]) -> list[float | None]:
         """Numbers as they are, and tensors in one transfer; None for one that is pending."""
 
     def reads_in_the_background(self) -> bool:

@@ -334,8 +334,8 @@ def test_when_operations_are_fused_values_are_read_only_at_the_end_of_a_step(new
     kernel.run("%tpu_setup --device cpu --cores 1")
     kernel.run("""%%tpu_train
 import threading, torch
-from tpu_magic.protocol import board
-from tpu_magic.worker.seat import current
+from tpu_magic.protocol import counters
+from tpu_magic.worker.core import current
 readers, read, met = set(), torch.Tensor.cpu, []
 torch.Tensor.cpu = lambda tensor: readers.add(threading.current_thread().name) or read(tensor)
 net = tpu.replicate(torch.nn.Linear(2, 1))
@@ -343,8 +343,8 @@ optimizer = torch.optim.SGD(net.parameters(), 0.1)
 for step in range(5):
     loss = net(torch.ones(2).to(tpu.device)).sum()
     tpu.log(doubled=loss * 2)
-    beats = current().slot[board.HEARTBEAT]
-    while current().slot[board.HEARTBEAT] < beats + 4:  # the plotting thread has its turn meanwhile
+    beats = current().slot[counters.HEARTBEAT]
+    while current().slot[counters.HEARTBEAT] < beats + 4:  # the plotting thread has its turn meanwhile
         threading.Event().wait(0.02)
     loss.backward()
     tpu.step(optimizer)

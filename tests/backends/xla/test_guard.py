@@ -57,12 +57,13 @@ def test_watching_does_not_deadlock_a_cell_that_starts_the_runtime_itself(kernel
     _, found = kernel.fail("""%%tpu_train --mode once --on-hang stop --hang-timeout 30
 import dataclasses
 from torch_xla.experimental import plugins
-from tpu_magic.worker import agent, seat
-body = seat.current()
+from tpu_magic.worker.core import current
+from tpu_magic.worker.reporting import heartbeat
+body = current()
 body.job = dataclasses.replace(body.job, layout=dataclasses.replace(body.job.layout, device="tpu"))
 class Slow(plugins.DevicePlugin):
     def library_path(self):
-        looking = threading.Thread(target=agent._Hbm().update)
+        looking = threading.Thread(target=heartbeat._Hbm().update)
         looking.start()
         looking.join()
         os._exit(7)  # there is no library to load

@@ -157,6 +157,6 @@ def test_torch_xla_counts_only_the_chips_that_a_container_was_given(kernel):
     kernel.run("""%%tpu_train --mode once
 count = torch_xla._internal.tpu.num_available_chips
 on_the_bus = count()
-vars(sys.modules["tpu_magic.worker.seat"].current().job.layout)["is_part_of_a_host"] = True
+vars(sys.modules["tpu_magic.worker.core"].current().job.layout)["is_part_of_a_host"] = True
 given = count()""")
     assert kernel.value("on_the_bus, given") == (0, 2)

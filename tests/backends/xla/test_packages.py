@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.backends.xla.builds import BUILDS
 from tpu_magic.backends.xla.nightly import nightly_plan
-from tpu_magic.backends.xla.packages import make_plan
-from tpu_magic.backends.xla.swap import check_backend, describe_swap, may_replace
+from tpu_magic.backends.xla.packages import BUILDS, check_backend, describe_swap, make_plan, may_replace
 from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.install.indexes import cpu_torch_flags
 from tpu_magic.install.inspection import Installed

@@ -42,7 +42,7 @@ def test_a_failed_launch_reaches_the_training_though_the_fetcher_met_it_first(ne
     kernel.run("%tpu_setup --device cpu --cores 1")
     _, found = kernel.fail("""%%tpu_train
 import resource, torch, torch_xla
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
 model = tpu.replicate(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 resource.setrlimit(resource.RLIMIT_AS, (2**38, 2**38))

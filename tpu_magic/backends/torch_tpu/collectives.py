@@ -1,4 +1,7 @@
-"""Enters each core's collectives in its ledger. TorchTPU counts none, so torch.distributed's functions are wrapped."""
+"""Enters each core's collectives in its ledger. TorchTPU counts none, so torch.distributed's functions are wrapped.
+
+Takes many tensors through a few collectives.
+"""
 
 import contextlib
 import inspect
@@ -11,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import traceable_collective_remaps
 
-from tpu_magic.backends.torch_tpu.group import wrap_in_both
+from tpu_magic.backends.torch_tpu.process_group import wrap_in_both
 from tpu_magic.patching import Feature, wrap
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import user_frame
-from tpu_magic.worker.advice import StepAdvisor
-from tpu_magic.worker.replicas import Replicas
-from tpu_magic.worker.seat import AnyExchange, Seat, current, seats, wait_for_ever
+from tpu_magic.worker.checks.replicas import Replicas
+from tpu_magic.worker.checks.training_warnings import StepAdvisor
+from tpu_magic.worker.core import AnyExchange, Core, current, local_cores, wait_for_ever
 
 # In these the first argument has the same shape on every core.
 _OF_ONE_SHAPE = """
@@ -30,6 +33,8 @@ _OTHERS = """
 """.split()
 _BETWEEN_TWO = ("send", "recv")
 _ALIKE = ("src", "dst", "group_src", "group_dst", "op")
+# Bounds the device memory that a collective takes beside its tensors.
+_BUCKET_BYTES = 64 * 2**20
 
 
 class Gate:
@@ -38,8 +43,8 @@ class Gate:
     exchange: AnyExchange | None = None
 
     @classmethod
-    def enter(cls, seat: Seat, call: object) -> None:
-        if cls.exchange and any(other != call for other in cls.exchange.swap(seat.place, range(seat.world_size), call)):
+    def enter(cls, core: Core, call: object) -> None:
+        if cls.exchange and any(other != call for other in cls.exchange.swap(core.place, range(core.world_size), call)):
             wait_for_ever()
 
 
@@ -64,17 +69,17 @@ def _note_compiled(rewrite: Callable[..., Any], variable: Any, *args: Any, **kwa
 
 def _watch(kind: str, parameters: list[str]) -> Callable[..., Any]:
     def collective(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not seats():
+        if torch.compiler.is_compiling() or not local_cores():
             return original(*args, **kwargs)
-        given, seat = {**dict(zip(parameters, args, strict=False)), **kwargs}, current()
+        given, core = {**dict(zip(parameters, args, strict=False)), **kwargs}, current()
         first = given.get(parameters[0])
         if "reduce" in kind:  # a lone number is for the log, and no sign that the gradients are reduced
-            seat.state(StepAdvisor).reductions += not isinstance(first, torch.Tensor) or first.numel() > 1
-            is_over_all = given.get("group") is None or dist.get_world_size(given["group"]) == seat.world_size
-            seat.state(Replicas).note_reduction(first, is_all_reduce=kind.startswith("all_reduce") and is_over_all)
-        detail = _outline(first) if kind in _OF_ONE_SHAPE else ()
+            core.state(StepAdvisor).reductions += not isinstance(first, torch.Tensor) or first.numel() > 1
+            is_over_all = given.get("group") is None or dist.get_world_size(given["group"]) == core.world_size
+            core.state(Replicas).note_reduction(first, is_all_reduce=kind.startswith("all_reduce") and is_over_all)
+        detail = _signature(first) if kind in _OF_ONE_SHAPE else ()
         detail += tuple(f"{name}={_worded(given[name])}" for name in _ALIKE if _is_chosen(given.get(name)))
-        with watched(seat, kind, detail, given.get("group"), is_for_all=kind not in _BETWEEN_TWO):
+        with watched(core, kind, detail, given.get("group"), is_for_all=kind not in _BETWEEN_TWO):
             return original(*args, **kwargs)
 
     return collective
@@ -88,32 +93,54 @@ def _worded(value: Any) -> str:
     return str(getattr(getattr(value, "op", value), "name", value))
 
 
-def _outline(value: Any) -> tuple[Any, ...]:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, list | tuple):
         return "of", len(value), "tensors"
     return ("of", value.dtype, value.shape) if isinstance(value, torch.Tensor) else ()
 
 
 @contextlib.contextmanager
-def watched(seat: Seat, kind: str, detail: Any, group: Any = None, *, is_for_all: bool = True) -> Iterator[None]:
+def watched(core: Core, kind: str, detail: Any, group: Any = None, *, is_for_all: bool = True) -> Iterator[None]:
     """Only calls that every core must make can be compared between cores."""
-    slot, outer, start = seat.slot, seat.slot[b.WAIT], time.monotonic_ns()
-    if outer == b.IN_COLLECTIVE or seat.world_size == 1:
+    slot, outer, start = core.slot, core.slot[c.WAIT], time.monotonic_ns()
+    if outer == c.IN_COLLECTIVE or core.world_size == 1:
         yield
         return
-    if is_for_all := is_for_all and (group is None or dist.get_world_size(group) == seat.world_size):
+    if is_for_all := is_for_all and (group is None or dist.get_world_size(group) == core.world_size):
         # Autograd runs DDP's hook on a thread of its own, while the core's waits in backward().
-        frame = user_frame(sys._getframe()) or user_frame(sys._current_frames().get(slot[b.THREAD_IDENT]))
-        seat.count_execution(seat.name_call(kind, detail, frame))
-    slot[b.WAIT] = b.IN_COLLECTIVE
+        frame = user_frame(sys._getframe()) or user_frame(sys._current_frames().get(slot[c.THREAD_IDENT]))
+        core.count_execution(core.name_call(kind, detail, frame))
+    slot[c.WAIT] = c.IN_COLLECTIVE
     try:
         if is_for_all:
-            Gate.enter(seat, (kind, detail))
+            Gate.enter(core, (kind, detail))
         yield
     except KeyboardInterrupt:
-        slot[b.TORN] = 1
+        slot[c.TORN] = 1
         raise
     finally:
-        slot[b.WAIT] = outer
-        slot[b.TICKS] += 1
-        seat.state(StepAdvisor).waited_ns += time.monotonic_ns() - start
+        slot[c.WAIT] = outer
+        slot[c.TICKS] += 1
+        core.state(StepAdvisor).waited_ns += time.monotonic_ns() - start
+
+
+def _buckets(tensors: list[Any]) -> Iterator[list[Any]]:
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket, size = list[Any](), 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
+            size += tensor.nbytes
+        yield bucket
+
+
+@torch.no_grad()
+def in_buckets(tensors: list[Any], collective: Callable[[Any], object]) -> None:
+    """`collective` changes a flat tensor in place."""
+    for bucket in _buckets(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        parts = flat.split([tensor.numel() for tensor in bucket])
+        torch._foreach_copy_(bucket, [part.view(tensor.shape) for part, tensor in zip(parts, bucket, strict=True)])

@@ -10,8 +10,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from tpu_magic.backends.torch_tpu.collectives import watched
 from tpu_magic.patching import Feature, wrap
-from tpu_magic.worker.advice import StepAdvisor
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.checks.training_warnings import StepAdvisor
+from tpu_magic.worker.core import current
 
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 # By wrapper that has run: whether it has reduced.

@@ -83,7 +83,7 @@ def pod_topology(of_ray: str, chip: str) -> str:
     return ",".join([*axes, "2"] if chip == "7x" else axes)
 
 
-def rank_variables(rank: int, local_rank: int, lane: int | None) -> dict[str, str]:
-    """An item of a map has the chip of its `lane` alone. Otherwise TorchTPU chooses the chip by the rank."""
+def rank_variables(rank: int, local_rank: int, map_slot: int | None) -> dict[str, str]:
+    """An item of a map has the chip of its `map_slot` alone. Otherwise TorchTPU chooses the chip by the rank."""
     variables = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-    return variables if lane is None else {**variables, "TPU_VISIBLE_DEVICES": str(lane)}
+    return variables if map_slot is None else {**variables, "TPU_VISIBLE_DEVICES": str(map_slot)}

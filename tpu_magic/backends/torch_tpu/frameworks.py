@@ -6,7 +6,7 @@ from typing import Any
 from tpu_magic.diagnosis.catalogue import backend_mismatch, finding
 from tpu_magic.errors import RunError
 from tpu_magic.patching import Feature, wrap
-from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.core import current, local_cores
 
 _LIGHTNING = (
     *(f"{package}.trainer.trainer:Trainer.__init__" for package in ("lightning.pytorch", "pytorch_lightning")),
@@ -23,7 +23,7 @@ def install() -> None:
 
 
 def _only_on_one_core(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if seats() and (cores := current().world_size) > 1:
+    if local_cores() and (cores := current().world_size) > 1:
         message = (
             f"accelerate, and so Hugging Face's Trainer, would not average the gradients of {cores} cores under "
             "torch_tpu: it takes each for the only one."
@@ -34,6 +34,6 @@ def _only_on_one_core(call: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def _only_in_mode_once(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if seats() and current().job.mode != "once":
+    if local_cores() and current().job.mode != "once":
         raise RunError(backend_mismatch("Lightning reaches a TPU only through torch_xla", "torch_tpu"))
     return call(*args, **kwargs)

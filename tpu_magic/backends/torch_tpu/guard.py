@@ -9,9 +9,9 @@ from typing import Any
 
 import wrapt
 
-from tpu_magic.backends.loaded_torch_tpu import switch_off_torch_tpu
 from tpu_magic.backends.profile import refuse_the_chips
 from tpu_magic.backends.torch_tpu.environment import AUTOLOAD
+from tpu_magic.backends.unload_torch_tpu import switch_off_torch_tpu
 from tpu_magic.patching import OPTIONAL, wrap
 
 

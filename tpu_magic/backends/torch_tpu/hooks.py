@@ -9,31 +9,31 @@ from torch._dynamo.eval_frame import skip_code
 
 from tpu_magic.backends.torch_tpu import norms
 from tpu_magic.patching import OPTIONAL, Feature, wrap
-from tpu_magic.protocol import board as b
-from tpu_magic.worker.advice import StepAdvisor
+from tpu_magic.protocol import counters as c
+from tpu_magic.worker.checks.training_warnings import StepAdvisor
+from tpu_magic.worker.core import Core, current, local_cores
 from tpu_magic.worker.debugger import Debugger
-from tpu_magic.worker.hooks import after_sync, install_step_hooks
-from tpu_magic.worker.placing import swap_parameters
-from tpu_magic.worker.seat import Seat, current, seats
+from tpu_magic.worker.reporting.step_hooks import after_sync, install_step_hooks
+from tpu_magic.worker.training.placement import swap_parameters
 
 
 class _Programs:
     """Each operation compiles by itself, so only growth from step to step says anything."""
 
-    def __init__(self, _: Seat) -> None:
+    def __init__(self, _: Core) -> None:
         self.met = 0
 
 
 def install(programs_met: Callable[[], int], programs_run: Callable[[], int]) -> None:
-    def after_step(seat: Seat, optimizer: Any) -> None:
-        advisor, programs = seat.state(StepAdvisor), seat.state(_Programs)
+    def after_step(core: Core, optimizer: Any) -> None:
+        advisor, programs = core.state(StepAdvisor), core.state(_Programs)
         advisor.after_step(optimizer)
-        seat.scalars.release()
-        if not seat.runtime.reads_in_the_background():
+        core.scalars.release()
+        if not core.runtime.reads_in_the_background():
             # On every core, so that all end their programs here, though only core 0 reads the loss.
             torch.accelerator.synchronize()
-            seat.fuses.call("fetching values to plot", seat.scalars.publish)
-        after_sync(seat)
+            core.fault_guard.call("fetching values to plot", core.scalars.publish)
+        after_sync(core)
         before, programs.met = programs.met, programs_met()
         # A host that is far ahead sees the first step's programs arrive during many steps, few of them twice.
         if before < programs.met < programs_run() / 2:
@@ -57,26 +57,26 @@ def install_for_the_device() -> None:
 def _read(read: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or tensor.is_cpu:
         return read(tensor, *args, **kwargs)
-    return _waiting(b.IN_READ, read, tensor, *args, **kwargs)
+    return _waiting(c.IN_READ, read, tensor, *args, **kwargs)
 
 
 def _synchronize(synchronize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    _waiting(b.IN_SYNC, synchronize, *args, **kwargs)
+    _waiting(c.IN_SYNC, synchronize, *args, **kwargs)
 
 
 @torch.compiler.disable
 def _waiting(wait: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """On a TPU a collective returns at once, and a core waits for the others only here."""
-    if not seats() or not (seat := current()).is_own_thread() or seat.slot[b.WAIT] != b.NOT_WAITING:
+    if not local_cores() or not (core := current()).is_own_thread() or core.slot[c.WAIT] != c.NOT_WAITING:
         return call(*args, **kwargs)
-    if seat.slot[b.PAUSED]:
-        seat.state(Debugger).before_read(False)
-    seat.slot[b.WAIT], start = wait, time.monotonic_ns()
+    if core.slot[c.PAUSED]:
+        core.state(Debugger).before_read(False)
+    core.slot[c.WAIT], start = wait, time.monotonic_ns()
     try:
         return call(*args, **kwargs)
     finally:
-        seat.slot[b.WAIT] = b.NOT_WAITING
-        seat.state(StepAdvisor).waited_ns += time.monotonic_ns() - start
+        core.slot[c.WAIT] = c.NOT_WAITING
+        core.state(StepAdvisor).waited_ns += time.monotonic_ns() - start
 
 
 def _keeping_parameters(move: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,7 @@
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.install.inspection import Installed
-from tpu_magic.install.plan import Plan, release
-from tpu_magic.install.rivals import plan_rivals
+from tpu_magic.install.plan import Plan, plan_rivals, release
 from tpu_magic.machine.chips import Chips
 from tpu_magic.options import SetupOptions
 

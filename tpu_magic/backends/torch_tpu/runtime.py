@@ -7,23 +7,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpu_magic.backends.torch_tpu import collectives, ddp, frameworks, group, hooks
-from tpu_magic.backends.torch_tpu.buckets import in_buckets
+from tpu_magic.backends.torch_tpu import collectives, ddp, frameworks, hooks, process_group
+from tpu_magic.backends.torch_tpu.collectives import in_buckets
 from tpu_magic.backends.torch_tpu.compiles import use_compile_caches
 from tpu_magic.backends.torch_tpu.device import HostDevice, TpuDevice
 from tpu_magic.backends.torch_tpu.environment import DEVICE, ON_THE_HOST, pod_topology
-from tpu_magic.backends.torch_tpu.ranks import Ranks
+from tpu_magic.backends.torch_tpu.spawn import Ranks
 from tpu_magic.diagnosis.catalogue import backend_mismatch, finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.transfer.models import is_torchs_shard, parameters_of
-from tpu_magic.worker.advice import StepAdvisor
-from tpu_magic.worker.agent import count_compiles_from_here
-from tpu_magic.worker.device_loader import OnDevice
-from tpu_magic.worker.hooks import outside_ddp
-from tpu_magic.worker.placing import move_in_place
-from tpu_magic.worker.replicas import Replicas
-from tpu_magic.worker.seat import Seat, current
+from tpu_magic.worker.checks.replicas import Replicas
+from tpu_magic.worker.checks.training_warnings import StepAdvisor
+from tpu_magic.worker.core import Core, current
+from tpu_magic.worker.reporting.heartbeat import count_compiles_from_here
+from tpu_magic.worker.reporting.step_hooks import outside_ddp
+from tpu_magic.worker.training.device_loader import OnDevice
+from tpu_magic.worker.training.placement import move_in_place
 
 
 def _refuse_shards(what: str, parameters: list[Any], instead: str) -> None:
@@ -53,7 +53,7 @@ class TorchTpuRuntime:
         hooks.install(lambda: self._running.programs_met() if self._running else 0, self.finished_graphs)
         if hasattr(torch, "tpu"):
             hooks.install_for_the_device()
-        for part in (group, collectives, ddp, frameworks):
+        for part in (process_group, collectives, ddp, frameworks):
             part.install()
 
     def preload(self, layout: Layout) -> list[str]:
@@ -63,23 +63,23 @@ class TorchTpuRuntime:
         self._starts_by_itself = job.mode == "once"
         if self._chip.type == "tpu":
             use_compile_caches(job)
-        elif not job.lane:
+        elif not job.map_slot:
             current().notify(ON_THE_HOST)
 
-    def spawn_cores(self, body: Seat, run: Callable[[Seat], None]) -> None:
-        layout, pod = body.job.layout, body.job.pod
+    def spawn_cores(self, job_process: Core, run: Callable[[Core], None]) -> None:
+        layout, pod = job_process.job.layout, job_process.job.pod
         if pod:
             topology = "" if layout.virtual else pod_topology(pod.topology, layout.chip)
         else:
             topology = self._chip.topology(layout.cores)
-        Ranks(body, os.environ.get("TORCH_TPU_TOPOLOGY") or topology).run(run)
+        Ranks(job_process, os.environ.get("TORCH_TPU_TOPOLOGY") or topology).run(run)
 
-    def start_spmd(self, body: Seat) -> None:
+    def start_spmd(self, job_process: Core) -> None:
         raise RunError(backend_mismatch("SPMD needs torch_xla", "torch_tpu"))
 
-    def start_single(self, body: Seat) -> None:
-        Ranks(body, os.environ.get("TORCH_TPU_TOPOLOGY") or self._chip.topology(1)).join_the_others(body)
-        count_compiles_from_here(body)
+    def start_single(self, job_process: Core) -> None:
+        Ranks(job_process, os.environ.get("TORCH_TPU_TOPOLOGY") or self._chip.topology(1)).join_the_others(job_process)
+        count_compiles_from_here(job_process)
 
     def uploaded(self, tensor: Any) -> None:
         pass
@@ -113,11 +113,11 @@ class TorchTpuRuntime:
     def flush(self, device: Any) -> None:
         pass
 
-    def finish(self, seat: Seat) -> None:
-        seat.scalars.release()
+    def finish(self, core: Core) -> None:
+        core.scalars.release()
         if self._running:
             torch.accelerator.synchronize()
-        seat.state(StepAdvisor).close()
+        core.state(StepAdvisor).close()
 
     def random_state(self) -> dict[str, Any]:
         return self._running.random_state() if self._running else {}
@@ -156,7 +156,7 @@ class TorchTpuRuntime:
     def stop_prefetching(self, batches: Any) -> None:
         batches.close()
 
-    def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
+    def fetch_computed(self, core: Core, values: list[Any]) -> list[float | None]:
         return [value if isinstance(value, float) else float(value.detach().cpu().item()) for value in values]
 
     def reads_in_the_background(self) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import wrapt
 
 from tpu_magic.backends.profile import refuse_the_chips
-from tpu_magic.backends.xla.placeholders import Placeholder
-from tpu_magic.machine.forking import try_in_a_fork
+from tpu_magic.backends.xla.import_stubs import Placeholder
+from tpu_magic.machine.processes import try_in_a_fork
 from tpu_magic.patching import OPTIONAL, wrap
 
 # The native calls behind everything in torch_xla's Python API that starts the runtime.

@@ -1,11 +1,52 @@
-"""The smallest change that gives a matched set of packages. A pure function of the inspection."""
+"""The smallest change that gives a matched set of packages. A pure function of the inspection.
 
-from tpu_magic.backends.xla.builds import BUILDS, OLDEST_PYTHON, Build
+Which releases go together. torch_xla does not declare torch, so no installer knows this.
+Whether torch_xla may take the place of torch_tpu.
+"""
+
+from dataclasses import dataclass
+
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.install.inspection import Installed
-from tpu_magic.install.plan import Plan, release
-from tpu_magic.install.rivals import plan_rivals
+from tpu_magic.install.plan import Plan, plan_rivals, release
+from tpu_magic.options import SetupOptions
+
+Minor = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Build:
+    """One release of torch_xla, and what goes with it. Of several versions, the last is the one to install."""
+
+    # Of torch, torchaudio and torch_xla.
+    minor: Minor
+    # 2.8.0 was built without optimisation.
+    torch_xla: tuple[str, ...]
+    torchvision: Minor
+    torchcodec: tuple[str, ...]
+    libtpu: str
+    # The one that torch_xla's Pallas kernels were written for.
+    jax: str
+    # The newest that an image has shipped beside this libtpu.
+    newest_jax: str
+    newest_python: Minor
+
+    def libtpus_for(self, python: Minor) -> tuple[str, ...]:
+        """The releases that fit, in the order in which to try them."""
+        if self.libtpu != "0.0.21":
+            return (self.libtpu,)
+        # torch_xla 2.9's own pin has no wheel for Python 3.13, so its [tpu] extra cannot resolve there.
+        return ("0.0.21.1", "0.0.21") if python >= (3, 13) else ("0.0.21", "0.0.21.1")
+
+
+OLDEST_PYTHON = (3, 10)
+BUILDS = (
+    Build((2, 9), ("2.9.0",), (0, 24), ("0.9.1", "0.8.0"), "0.0.21", "0.7.1", "0.7.2", (3, 13)),
+    Build((2, 8), ("2.8.0", "2.8.1"), (0, 23), ("0.6.0", "0.7.0"), "0.0.17", "0.6.2", "0.7.2", (3, 13)),
+    Build((2, 7), ("2.7.0",), (0, 22), ("0.3.0", "0.4.0", "0.5"), "0.0.11.1", "0.5.3", "0.5.3", (3, 11)),
+    Build((2, 6), ("2.6.0", "2.6.1"), (0, 21), ("0.2.1",), "0.0.7.1", "0.4.38", "0.4.38", (3, 11)),
+)
 
 
 def _dotted(numbers: tuple[int, ...]) -> str:
@@ -140,3 +181,27 @@ def _plan_libtpu(plan: Plan, installed: Installed, build: Build, strict: bool, m
     elif too_new and jax:
         message += " `jax[tpu]` probably replaced it, and jax may not reach the TPU once it is restored."
     plan.problems.append(finding("libtpu-mismatch", message))
+
+
+def check_backend(options: SetupOptions, installed: Installed) -> None:
+    have = installed.packages
+    if "torch-tpu" in have and "torch_xla" not in have and not may_replace(options, installed):
+        raise keeping_torch_tpu(have["torch-tpu"])
+
+
+def may_replace(options: SetupOptions, installed: Installed) -> bool:
+    """A hosted machine is thrown away after the session. Anywhere else, the environment is somebody's work."""
+    return options.backend == "xla" or options.version is not None or installed.platform != "other"
+
+
+def describe_swap(plan: Plan, before: Installed, cpu_index: str) -> str:
+    """One line: what took the place of torch_tpu, and how to get it back."""
+    had = before.packages
+    changed = [name for name in plan.install if name in had]
+    moves = ", ".join(f"{name} {had[name]} → {plan.install[name] or 'nightly'}" for name in changed)
+    pins = [f"{name}=={had[name]}" for name in ("torch-tpu", *changed) if name != "torch_xla"]
+    if cpu_index and any(pin.endswith("+cpu") for pin in pins):
+        pins.append(f"--extra-index-url {cpu_index}")
+    replaced = f"Replaced torch_tpu {had['torch-tpu']} with torch_xla" + (f" ({moves})" if moves else "")
+    way_back = f"`%pip uninstall -y torch_xla`, `%pip install {' '.join(pins)}`"
+    return f"{replaced}. To get it back: {way_back}, and restart the kernel."

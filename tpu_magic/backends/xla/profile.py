@@ -3,9 +3,9 @@
 import functools
 
 from tpu_magic.backends.environment import is_read_on_import
-from tpu_magic.backends.loaded_torch_tpu import switch_off_torch_tpu
 from tpu_magic.backends.profile import probe_source, refuse_imports
-from tpu_magic.backends.xla import environment, placeholders, swap
+from tpu_magic.backends.unload_torch_tpu import switch_off_torch_tpu
+from tpu_magic.backends.xla import environment, import_stubs, packages
 from tpu_magic.backends.xla.guard import XlaGuard
 from tpu_magic.backends.xla.nightly import nightly_plan
 from tpu_magic.backends.xla.packages import make_plan
@@ -25,7 +25,7 @@ class XlaProfile:
     libraries: tuple[str, ...] = ("torch", "torch_xla")
     splits_batches = True
     probe = probe_source("import torch_xla.core.xla_model as xm", "total = xm.all_reduce('sum', total)")
-    prepare_kernel = staticmethod(placeholders.finder.install)
+    prepare_kernel = staticmethod(import_stubs.finder.install)
     mode = staticmethod(Usage.mode)
     environment_notes = staticmethod(environment.environment_notes)
     is_read_on_import = staticmethod(is_read_on_import)
@@ -36,7 +36,7 @@ class XlaProfile:
         return XlaGuard()
 
     def check(self, options: SetupOptions, installed: Installed, chips: Chips | None) -> None:
-        swap.check_backend(options, installed)
+        packages.check_backend(options, installed)
 
     def health_facts(self) -> dict[str, str]:
         return {}
@@ -47,7 +47,7 @@ class XlaProfile:
     def plan(self, options: SetupOptions, installed: Installed, *, tpu: bool, strict: bool = False) -> Plan:
         if options.version == "nightly":
             return nightly_plan(installed, tpu=tpu)
-        may_replace = swap.may_replace(options, installed)
+        may_replace = packages.may_replace(options, installed)
         return make_plan(installed, tpu=tpu, wanted=options.version, strict=strict, may_replace=may_replace)
 
     def installer_flags(self, plan: Plan, installed: Installed) -> list[str]:
@@ -57,4 +57,4 @@ class XlaProfile:
         if "torch-tpu" not in plan.remove:
             return []
         switch_off_torch_tpu()
-        return [swap.describe_swap(plan, before, cpu_torch_index())]
+        return [packages.describe_swap(plan, before, cpu_torch_index())]

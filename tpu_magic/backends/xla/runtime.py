@@ -15,24 +15,25 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.parallel_loader as parallel_loader
 import torch_xla.runtime as xr
 
-from tpu_magic.backends.xla import frameworks, gradients, hooks, sharding, spawn
-from tpu_magic.backends.xla.advice import Advisor
-from tpu_magic.backends.xla.collective_hooks import pins_layout
+from tpu_magic.backends.xla import sharding, spawn
 from tpu_magic.backends.xla.environment import one_chip
-from tpu_magic.backends.xla.executions import Executions
-from tpu_magic.backends.xla.fetching import Fetcher, freeze
+from tpu_magic.backends.xla.frameworks import install as frameworks
+from tpu_magic.backends.xla.hooks import install as hooks
+from tpu_magic.backends.xla.hooks.collectives import Executions, pins_layout
+from tpu_magic.backends.xla.hooks.slow_code_warnings import Advisor
+from tpu_magic.backends.xla.hooks.sync_and_read import Fetcher, freeze
 from tpu_magic.backends.xla.native import counter, native, pending_among, unwatched
 from tpu_magic.backends.xla.single import program as single
-from tpu_magic.backends.xla.single.splitting import Splitter
+from tpu_magic.backends.xla.single.splitting import BatchSplitter
 from tpu_magic.backends.xla.spawn import check_devices, use_compile_cache
 from tpu_magic.errors import RunError
 from tpu_magic.machine.layout import multi_host
 from tpu_magic.protocol.job import ONE_PROGRAM, Job, Layout
-from tpu_magic.worker.cpu_threads import share_cpu_threads
-from tpu_magic.worker.device_loader import OnDevice
-from tpu_magic.worker.placing import move_in_place
-from tpu_magic.worker.seat import Seat, current
-from tpu_magic.worker.stacks import wait_for_sampler
+from tpu_magic.worker.core import Core, current
+from tpu_magic.worker.notebook_settings import share_cpu_threads
+from tpu_magic.worker.reporting.stacks import wait_for_sampler
+from tpu_magic.worker.training.device_loader import OnDevice
+from tpu_magic.worker.training.placement import move_in_place
 
 _EXECUTION_TIMERS = ("ExecuteTime", "ExecuteReplicatedTime", "EagerOpExecuteTime")
 
@@ -44,7 +45,7 @@ class XlaRuntime:
     spawn_cores = staticmethod(spawn.spawn_cores)
     is_sharded, reshard = staticmethod(sharding.is_sharded), staticmethod(sharding.shard_like_its_parameters)
     shard_planner, freeze = staticmethod(sharding.planner), staticmethod(freeze)
-    average_gradients, gradient_norm = staticmethod(gradients.average_gradients), staticmethod(gradients.gradient_norm)
+    average_gradients, gradient_norm = staticmethod(sharding.average_gradients), staticmethod(sharding.gradient_norm)
 
     def install(self) -> None:
         hooks.install()
@@ -52,18 +53,18 @@ class XlaRuntime:
         frameworks.install()
 
     def preload(self, layout: Layout) -> list[str]:
-        return ["tpu_magic.backends.xla.virtual"] if layout.virtual else []
+        return ["tpu_magic.backends.xla.virtual.plugin"] if layout.virtual else []
 
     def configure(self, job: Job) -> None:
         if job.layout.virtual:
             os.environ["CPU_NUM_DEVICES"] = str(job.layout.cores if job.mode in ONE_PROGRAM else 1)
         elif job.layout.cores > 1 and not job.pod and (pod := multi_host(_hosts())):
             raise RunError(pod)
-        if job.lane:
-            share_cpu_threads(job.lane[1])
-        if job.lane and not job.layout.virtual:
-            os.environ.update(one_chip(job.lane[0]))
-        use_compile_cache(job, f"chip-{job.lane[0]}" if job.lane else job.mode)
+        if job.map_slot:
+            share_cpu_threads(job.map_slot[1])
+        if job.map_slot and not job.layout.virtual:
+            os.environ.update(one_chip(job.map_slot[0]))
+        use_compile_cache(job, f"chip-{job.map_slot[0]}" if job.map_slot else job.mode)
         if job.pod:
             os.environ.setdefault("MASTER_PORT", str(job.pod.port))
             if job.layout.virtual:  # on a TPU, torch_xla finds core 0's host by itself
@@ -72,8 +73,8 @@ class XlaRuntime:
             with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
                 os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
 
-    def start_spmd(self, body: Seat) -> None:
-        layout = body.job.layout
+    def start_spmd(self, job_process: Core) -> None:
+        layout = job_process.job.layout
         if not layout.virtual and layout.cores == 1:
             torch_xla._internal.tpu.configure_one_chip_topology()
         xr.use_spmd()
@@ -81,18 +82,18 @@ class XlaRuntime:
         warnings.filterwarnings("ignore", "XLA_USE_SPMD is being deprecated")
         check_devices(layout, xr.global_runtime_device_count() if layout.cores > 1 else 1)
 
-    def start_single(self, body: Seat) -> None:
-        single.install(body)
-        if body.job.layout.cores > 1:
-            return self.start_spmd(body)
-        if not body.job.layout.virtual and not body.job.lane:
+    def start_single(self, job_process: Core) -> None:
+        single.install(job_process)
+        if job_process.job.layout.cores > 1:
+            return self.start_spmd(job_process)
+        if not job_process.job.layout.virtual and not job_process.job.map_slot:
             torch_xla._internal.tpu.configure_one_chip_topology()
         self.device()
-        check_devices(body.job.layout, 1)
+        check_devices(job_process.job.layout, 1)
 
     def uploaded(self, tensor: Any) -> None:
-        if (seat := current()).job.mode == "single":
-            seat.state(Splitter).uploaded(tensor)
+        if (core := current()).job.mode == "single":
+            core.state(BatchSplitter).uploaded(tensor)
 
     def is_started(self) -> bool:
         """Not while another thread may be starting it: 2.8 then waits for the start, holding the GIL that it needs."""
@@ -127,17 +128,17 @@ class XlaRuntime:
         wait_for_sampler()
         unwatched.step_marker(str(device), [], wait=False, reset_scope=False)
 
-    def finish(self, seat: Seat) -> None:
+    def finish(self, core: Core) -> None:
         if self.is_started():
             # Or only the cores that still use a collective's result would run it.
-            held = seat.state(Executions).last_pending_result()
+            held = core.state(Executions).last_pending_result()
             torch_xla.sync()
             held.clear()
             xm.wait_device_ops()
-            seat.state(Fetcher).raise_what_it_took()
-        seat.state(Advisor).close()
-        if seat.job.mode == "single":
-            seat.state(Splitter).close()
+            core.state(Fetcher).raise_what_it_took()
+        core.state(Advisor).close()
+        if core.job.mode == "single":
+            core.state(BatchSplitter).close()
 
     def random_state(self) -> dict[str, Any]:
         return {"xla_seed": int(xm.get_rng_state())}
@@ -169,8 +170,8 @@ class XlaRuntime:
             return batches.close()
         threading.Thread(target=batches._loader.close, name="tpu_magic-loader", daemon=True).start()
 
-    def fetch_computed(self, seat: Seat, values: list[Any]) -> list[float | None]:
-        return seat.state(Fetcher).fetch(values)
+    def fetch_computed(self, core: Core, values: list[Any]) -> list[float | None]:
+        return core.state(Fetcher).fetch(values)
 
     def reads_in_the_background(self) -> bool:
         return True

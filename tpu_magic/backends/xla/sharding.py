@@ -1,16 +1,23 @@
-"""What checkpoints and loaders must know of torch_xla's ways of sharding: FSDP, ZeRO and SPMD."""
+"""What checkpoints and loaders must know of torch_xla's ways of sharding: FSDP, ZeRO and SPMD.
+
+Averages and measures gradients, of which DDP, FSDP, ZeRO or SPMD may have done a part.
+"""
 
 import math
 from typing import Any
 
 import numpy
 import torch
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch.utils._pytree import tree_leaves
 
+from tpu_magic.backends.xla.hooks.collectives import pins_layout
 from tpu_magic.backends.xla.native import native
 from tpu_magic.transfer.models import is_optimizer, parameters_of
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
+from tpu_magic.worker.reporting.step_hooks import outside_ddp
+from tpu_magic.worker.results import Shards
 
 _INNER = "_orig_module."
 
@@ -96,3 +103,28 @@ class BatchSharding:
             return None
         parts, rows = numpy.arange(len(devices)).reshape(-1, *[1] * (tensor.dim() - 1)).tolist(), devices.tolist()
         return native.XlaShardingSpec(tensor, rows, parts, rows, int(xs.ShardingType.PARTIAL), self.minibatch)
+
+
+def _is_shard(parameter: Any) -> bool:
+    return getattr(parameter, "_is_sharded", False)
+
+
+def average_gradients(optimizer: Any, parameters: list[Any], *, for_clipping: bool) -> None:
+    cores = current().world_size
+    # ZeRO averages inside its step, which is too late for clipping. Equal gradients it leaves as they are.
+    if cores == 1 or (is_zero_optimizer(optimizer) and not for_clipping):
+        return
+    if gradients := [p.grad for p in outside_ddp(parameters) if not _is_shard(p)]:
+        xm.all_reduce(xm.REDUCE_SUM, gradients, scale=1 / cores, pin_layout=pins_layout())
+
+
+def gradient_norm(parameters: list[Any]) -> Any:
+    def square(some: list[Any]) -> Any:
+        return torch.stack([parameter.grad.float().square().sum() for parameter in some]).sum()
+
+    whole, shards = [p for p in parameters if not _is_shard(p)], list(filter(_is_shard, parameters))
+    total = square(whole) if whole else 0
+    if shards:
+        groups = current().state(Shards).groups()
+        total = total + xm.all_reduce(xm.REDUCE_SUM, square(shards), groups=groups, pin_layout=pins_layout())
+    return torch.sqrt(total)

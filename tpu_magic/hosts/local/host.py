@@ -13,19 +13,18 @@ from typing import BinaryIO
 from tpu_magic.backends.profile import Profile
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.hosts.host import Host, Inspection
-from tpu_magic.hosts.local.launcher_handle import LauncherHandle
+from tpu_magic.hosts.local.launcher_client import LauncherHandle
 from tpu_magic.hosts.local.sampler import Sampler
 from tpu_magic.install.inspection import inspect_environment
-from tpu_magic.ipc.channels import Channels, memory_file
-from tpu_magic.ipc.link import Link, socket_pair
+from tpu_magic.ipc.channels import Channels, Link, memory_file, socket_pair
 from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips, find_chips
+from tpu_magic.machine.files import make_temp_folder, remove_temp_folder
 from tpu_magic.machine.holders import check_access, explain_holders, find_busy_node, find_holders
 from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.machine.processes import MARKER, kill_family, stat_fields, strays
 from tpu_magic.machine.resource_limits import read_resource_limits
-from tpu_magic.machine.temp_folders import make_temp_folder, remove_temp_folder
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job
@@ -122,9 +121,11 @@ class LocalHost:
         self._channels.silence_the_bell()
         events = sampler.read_events()  # after the launcher's news, so that all which led to an exit is among them
         if launcher.exit_code is not None:
-            events.append((e.BODY, e.Exited(sampler.board.slots[e.BODY][b.PID], launcher.exit_code)))
+            events.append(
+                (e.JOB_PROCESS, e.Exited(sampler.counter_file.slots[e.JOB_PROCESS][c.PID], launcher.exit_code))
+            )
         elif launcher.lost:
-            events.append((e.BODY, e.LauncherLost(code=launcher.own_exit_code(), log=launcher.log())))
+            events.append((e.JOB_PROCESS, e.LauncherLost(code=launcher.own_exit_code(), log=launcher.log())))
         report = sampler.report(events, self._sources, launcher.job_pid, exact_ram, is_idle=is_idle)
         return replace(report, is_warm=launcher.ready, has_job=bool(launcher.job_pid))
 
@@ -133,32 +134,36 @@ class LocalHost:
             self._sampler.dump_stacks(frozen, starved, self._sources)
         else:
             stack = self._sources.dumped_stacks(self._parent.dump_stack()).get(0, ())
-            self._channels.emit(e.BODY, e.StacksDumped(stack))
+            self._channels.emit(e.JOB_PROCESS, e.StacksDumped(stack))
 
-    def order(self, slots: Sequence[int], counter: int, value: int) -> None:
+    def send_command(self, slots: Sequence[int], counter: int, value: int) -> None:
         for slot in slots:
-            self._sampler.board.slots[slot][counter] = value
+            self._sampler.counter_file.slots[slot][counter] = value
 
     def answer(self, slot: int, line: str) -> None:
         self._channels.write_answer(slot, line)
-        self._sampler.board.slots[slot][b.ANSWERS] += 1
+        self._sampler.counter_file.slots[slot][c.ANSWERS] += 1
 
     def reply(self, request: str, answer: dict[str, str]) -> None:
         self._channels.write_reply(request, answer)
 
     def end_cores(self) -> None:
-        *cores, body = self._sampler.board.slots
-        for pid in {slot[b.PID] for slot in cores}:
+        *cores, job_process = self._sampler.counter_file.slots
+        for pid in {slot[c.PID] for slot in cores}:
             with contextlib.suppress(ProcessLookupError):
-                if stat_fields(f"/proc/{pid}/stat")[1:2] == [str(body[b.PID])]:
+                if stat_fields(f"/proc/{pid}/stat")[1:2] == [str(job_process[c.PID])]:
                     os.kill(pid, signal.SIGKILL)
 
     def stop(self, *, is_clean: bool) -> Report:
         channels = self._channels
-        with contextlib.closing(channels), contextlib.closing(self._sampler.board), contextlib.closing(self._cells):
+        with (
+            contextlib.closing(channels),
+            contextlib.closing(self._sampler.counter_file),
+            contextlib.closing(self._cells),
+        ):
             if survivors := self._parent.end_job():
                 message = f"Processes {survivors} did not die when killed, and may still have the chips."
-                channels.emit(e.BODY, e.Warned(finding("device-busy", message)))
+                channels.emit(e.JOB_PROCESS, e.Warned(finding("device-busy", message)))
             remove_temp_folder(self._temp_folder, keeping_files=is_clean)
             report = self._sampler.report(self._sampler.read_events(), self._sources)
             return replace(report, is_warm=self._parent.ready)

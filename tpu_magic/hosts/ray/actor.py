@@ -35,7 +35,7 @@ def actor_class() -> type:
     """Local, so that it is pickled whole. Requests and answers are bytes, which a `ray://` server cannot misread."""
 
     class TpuMagicHost:
-        """Holds a `Station`."""
+        """Holds a `HostAgent`."""
 
         def boot(self, code: bytes) -> None:
             folder = tempfile.mkdtemp(prefix="tpu-pod-")
@@ -50,14 +50,14 @@ def actor_class() -> type:
             self._janitor.wait()
             zipfile.ZipFile(io.BytesIO(code)).extractall(folder)
             sys.path[:] = [os.path.join(folder, "own"), *sys.path, os.path.join(folder, "site-packages")]
-            self._station = importlib.import_module("tpu_magic.hosts.ray.station").Station(folder)
+            self._agent = importlib.import_module("tpu_magic.hosts.ray.host_agent").HostAgent(folder)
 
         def meet(self, host: int, peers: list[Any]) -> None:
-            self._station.meet(host, peers)
+            self._agent.meet(host, peers)
 
         def call(self, request: bytes, *blobs: bytes) -> bytes:
             try:
-                return pickle.dumps((self._station.answer(*pickle.loads(request), *blobs), None))
+                return pickle.dumps((self._agent.answer(*pickle.loads(request), *blobs), None))
             except Exception as error:  # the driver raises it
                 return pickle.dumps((None, error))
 

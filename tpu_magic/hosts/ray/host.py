@@ -1,8 +1,14 @@
-"""A pod, as the kernel sees it. Ray is never imported here."""
+"""A pod, as the kernel sees it. Ray is never imported here.
+
+The kernel's line to its driver.
+"""
 
 import contextlib
+import importlib.util
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -17,14 +23,14 @@ from tpu_magic.backends.profile import Profile
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import SetupError
 from tpu_magic.hosts.host import Host, Inspection
-from tpu_magic.hosts.ray.line import DriverLost, DriverProcess
-from tpu_magic.hosts.ray.luggage import editable_packages, own_entries, travelling_variables
-from tpu_magic.hosts.ray.merging import blank, without_news
-from tpu_magic.hosts.ray.slices import Wish
-from tpu_magic.hosts.ray.station import Machine
+from tpu_magic.hosts.local.launcher_client import import_path
+from tpu_magic.hosts.ray.code_upload import editable_packages, own_entries, travelling_variables
+from tpu_magic.hosts.ray.host_agent import Machine
+from tpu_magic.hosts.ray.merge_reports import blank, without_news
+from tpu_magic.hosts.ray.slices import PodRequest
 from tpu_magic.install.inspection import Installed
 from tpu_magic.install.plan import Plan
-from tpu_magic.ipc.link import Link, socket_pair
+from tpu_magic.ipc.channels import Link, Tail, memory_file, socket_pair
 from tpu_magic.limits import Limits
 from tpu_magic.machine.chips import Chips, find_chips
 from tpu_magic.machine.platform import home
@@ -32,21 +38,97 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.job import Cell, Job, Layout
 from tpu_magic.protocol.report import Report
 
+_BOOT = (
+    "import sys; fd, kernel, *sys.path[:] = sys.argv[1:]; "
+    "from tpu_magic.hosts.ray.driver import main; main(int(fd), int(kernel))"
+)
+_GLANCE = 0.25
 # To connect, reserve, and start the actors.
 _TO_RESERVE = 90
 # By which the hosts know inputs that they have already.
 _names: weakref.WeakKeyDictionary[BinaryIO, str] = weakref.WeakKeyDictionary()
 
 
+class DriverLost(SetupError):
+    """The driver has died, or no longer answers."""
+
+
+class DriverClient:
+    """Ending it gives the hosts back."""
+
+    def __init__(self) -> None:
+        if not importlib.util.find_spec("ray"):
+            fix = "install the cluster's version of it: `%pip install 'ray[client]==VERSION'`."
+            raise SetupError(finding("install-failed", "--ray needs Ray, which is not installed here.", fix=fix))
+        self._log = open(memory_file("driver", append=True), "rb")
+        ours, theirs = socket_pair()
+        self.link = Link(ours)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *import_path()],
+                cwd="/",  # Ray would put the notebook's folder on its actors' import path
+                env={"RAY_USAGE_STATS_ENABLED": "0", **os.environ},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Interrupt goes to the kernel's whole process group
+            )
+        self.loss = ""
+
+    def call(
+        self,
+        link: Link,
+        method: str,
+        args: Sequence[Any],
+        fds: Sequence[int] = (),
+        gives_up: Callable[[], object] = lambda: False,
+    ) -> Any:
+        """Its answer, or the file that it has sent. A call that is not seen through ends the driver."""
+        missed, answer, received = 0, None, list[int]()
+        # Importing Ray comes before the first word.
+        patience = (Limits.startup if method == "reserve" else Limits.silent_host) / _GLANCE
+        try:
+            if not self.loss:
+                link.send((method, args), fds)
+            while not self.loss and answer is None:
+                if gives_up():
+                    self.end("was given up")
+                elif link.wait(_GLANCE):
+                    (answer, received), missed = link.receive(), 0
+                elif (missed := missed + 1) > patience:
+                    self.end("no longer answers")
+        except (EOFError, OSError, ValueError):
+            self.end("has ended")
+        except BaseException:
+            self.end("was interrupted")
+            raise
+        if answer is None:
+            raise DriverLost(finding("host-lost", self.loss, details=self._last_words))
+        if answer[1]:
+            raise answer[1]
+        return open(received[0], "rb") if received else answer[0]
+
+    def end(self, how: str = "was closed") -> None:
+        if not self.loss:
+            self._last_words = Tail(self._log.fileno()).text(4096).strip()
+            self.loss = f"The connection to the Ray cluster {how}, and every host is lost with it."
+            self._process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(Limits.release)
+            self.link.close()
+            self._log.close()
+
+
 class RayHost:
     """Meets `Host`, for all hosts together. `root` is where each reads /sys and /dev."""
 
-    def __init__(self, wish: Wish, profile: Profile, root: Path) -> None:
-        self.wish, self._profile, self.root = wish, profile, root
-        self._driver = DriverProcess()
+    def __init__(self, pod_request: PodRequest, profile: Profile, root: Path) -> None:
+        self.pod_request, self._profile, self.root = pod_request, profile, root
+        self._driver = DriverClient()
         self._link = self._driver.link
         self._turn = threading.Lock()
-        self._lane: tuple[int, int] | None = None
+        self._map_slot: tuple[int, int] | None = None
         # Or a set of strings would have another order on each host.
         self._hash_seed = str(random.SystemRandom().randrange(1, 2**32))
         self._at_start = psutil.Process().environ()
@@ -66,15 +148,15 @@ class RayHost:
     def reserve(self, interrupted: Callable[[], int] = lambda: 0) -> None:
         """Gives back the hosts that it has, and takes a whole slice. Raises SetupError or BadUsage."""
         if self._driver.loss:
-            self._driver = DriverProcess()
+            self._driver = DriverClient()
             self._link = self._driver.link
-        end, args = time.monotonic() + _TO_RESERVE, (self.wish, type(self._profile), self.root)
+        end, args = time.monotonic() + _TO_RESERVE, (self.pod_request, type(self._profile), self.root)
         try:
             self._driver.call(self._link, "reserve", args, gives_up=lambda: interrupted() or time.monotonic() > end)
         except DriverLost as error:
             if time.monotonic() <= end:
                 raise
-            message = f"Something listens at {self.wish.address}, but no hosts came from it in {_TO_RESERVE} s."
+            message = f"Something listens at {self.pod_request.address}, but no hosts came from it in {_TO_RESERVE} s."
             fix = "check that this is the port of Ray's head (6379) or of its client server (`ray://HEAD:10001`)."
             raise SetupError(finding("host-lost", message, fix=fix, details=error.diagnosis.details)) from None
 
@@ -87,12 +169,12 @@ class RayHost:
         self._driver.end()
 
     def machines(self) -> list[Machine]:
-        return list(self._call("on_all", "station", "inspect"))
+        return list(self._call("on_all", "agent", "inspect"))
 
     def equip(self, profile: Profile, all_cores: Layout, overrides: Sequence[dict[str, str | None]]) -> None:
         """`overrides` are each host's, for its workers' variables."""
         self._profile = profile
-        self._call("on_all", "station", "use", type(profile), all_cores, overrides)
+        self._call("on_all", "agent", "use", type(profile), all_cores, overrides)
 
     def install(
         self,
@@ -121,7 +203,7 @@ class RayHost:
         return find_chips(self.root)
 
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
-        by_host = self._call("on_all", "station", "find_obstacles")
+        by_host = self._call("on_all", "agent", "find_obstacles")
         return [obstacle.on_host(host) for host, found in enumerate(by_host) for obstacle in found]
 
     def end_strays(self, limits: Limits) -> None:
@@ -132,22 +214,25 @@ class RayHost:
         return self._tell("warm_for", dict(environment))
 
     def split(self, job: Job, count: int, interrupted: Callable[[], int]) -> list[Host]:
-        pairs, lanes = [socket_pair() for _ in range(count)], list[Host]()
+        pairs, map_slots = [socket_pair() for _ in range(count)], list[Host]()
         with contextlib.ExitStack() as stack:
             places = self._call("split", job, fds=[stack.enter_context(theirs).fileno() for _, theirs in pairs])
         for (ours, _), place in zip(pairs, places, strict=True):
-            lanes.append(lane := object.__new__(RayHost))
-            vars(lane).update(vars(self), _link=Link(ours), _lane=place, _turn=threading.Lock())
-        return lanes
+            map_slots.append(map_slot := object.__new__(RayHost))
+            vars(map_slot).update(vars(self), _link=Link(ours), _map_slot=place, _turn=threading.Lock())
+        return map_slots
 
     def start(self, job: Job) -> None:
         self._job, self._last = job, blank(job.layout.cores + job.layout.hosts)
-        self._tell("start", replace(job, path=_own_path(job.path), lane=self._lane, withheld={}), str(home()))
+        self._tell("start", replace(job, path=_own_path(job.path), map_slot=self._map_slot, withheld={}), str(home()))
 
     def submit(self, cell: Cell, inputs: BinaryIO) -> None:
-        if (sequel := cell.sequel) and (path := sequel.surroundings.path) is not None:
+        if (kept_update := cell.kept_update) and (path := kept_update.process_changes.path) is not None:
             cell = replace(
-                cell, sequel=replace(sequel, surroundings=replace(sequel.surroundings, path=_own_path(path)))
+                cell,
+                kept_update=replace(
+                    kept_update, process_changes=replace(kept_update.process_changes, path=_own_path(path))
+                ),
             )
         time_left = None if cell.deadline is None else cell.deadline - self._job.clock()
         self._tell("submit", cell, time_left, _names.setdefault(inputs, os.urandom(8).hex()), fds=[inputs.fileno()])
@@ -157,7 +242,10 @@ class RayHost:
             self._last = report
             return self._last
         time.sleep(args[0] if method == "poll" else 0)
-        lost = tuple((body, e.HostLost(self._driver.loss, is_one_host=False)) for body in self._job.layout.bodies)
+        lost = tuple(
+            (job_process, e.HostLost(self._driver.loss, is_one_host=False))
+            for job_process in self._job.layout.job_processes
+        )
         return replace(without_news(self._last, is_running=False), events=lost)
 
     def poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
@@ -175,8 +263,8 @@ class RayHost:
     def dump_stacks(self, frozen: Sequence[int], starved: Sequence[int]) -> None:
         self._tell("dump_stacks", frozen, starved)
 
-    def order(self, slots: Sequence[int], counter: int, value: int) -> None:
-        self._tell("order", slots, counter, value)
+    def send_command(self, slots: Sequence[int], counter: int, value: int) -> None:
+        self._tell("send_command", slots, counter, value)
 
     def answer(self, slot: int, line: str) -> None:
         self._tell("answer", slot, line)
@@ -193,7 +281,7 @@ class RayHost:
     def close(self) -> None:
         with contextlib.suppress(KeyError):  # it has never had hosts
             self._tell("close")
-        if self._lane:
+        if self._map_slot:
             self._link.close()
 
 

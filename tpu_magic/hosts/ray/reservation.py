@@ -1,11 +1,16 @@
-"""Connects to a cluster, reserves hosts on it, and minds their heartbeats. Only the driver imports this."""
+"""Connects to a cluster, reserves hosts on it, and minds their heartbeats. Only the driver imports this.
+
+The driver's handle on one host's actor.
+"""
 
 import contextlib
 import logging
+import pickle
 import socket
 import threading
 import time
-from concurrent.futures import wait
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,13 +20,70 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
 from tpu_magic.hosts.ray.actor import actor_class, bundle
-from tpu_magic.hosts.ray.member import HostGone, Member
-from tpu_magic.hosts.ray.slices import Node, Wish, candidates
+from tpu_magic.hosts.ray.slices import Node, PodRequest, candidates
 from tpu_magic.limits import Limits
 
+_GLANCE = 0.1
 _TO_KNOCK, _TO_BE_FREE, _TO_BOOT = 4, 5, 30
 # A call for each lane of a map, and room for the heartbeat, letters and files.
 _THREADS = 80
+
+
+class HostGone(SetupError):
+    """A call has met a host that is lost."""
+
+
+class HostHandle:
+    """No wait of its outlasts the host, whose loss the heartbeat finds."""
+
+    def __init__(self, index: int, node: Node, actor: Any) -> None:
+        self.index, self.node, self.actor = index, node, actor
+        # A sentence, once it is lost.
+        self.loss = ""
+
+    def __str__(self) -> str:
+        return f"Host {self.index} ({self.node.address})"
+
+    def lose(self, how: str) -> None:
+        self.loss = self.loss or f"{self} {how}."
+
+    def send(self, target: str | int, method: str, *args: Any, blobs: Sequence[Any] = ()) -> Future[bytes]:
+        """`target` is a part of the HostAgent, or a lane. `blobs` are references, and follow the arguments."""
+        try:
+            answer: Future[bytes] = self.actor.call.remote(pickle.dumps((target, method, args)), *blobs).future()
+        except Exception as error:  # whatever Ray's client makes of a broken connection
+            (answer := Future()).set_exception(error)
+        return answer
+
+    def result(self, answer: Future[bytes]) -> Any:
+        while not self.loss and not wait([answer], _GLANCE).done:
+            pass
+        if not self.loss and answer.exception():
+            self.lose("has died, or its actor has")
+        if self.loss:
+            raise HostGone(finding("host-lost", self.loss))
+        value, error = pickle.loads(answer.result())
+        if error:
+            raise error
+        return value
+
+    def ask(self, target: str | int, method: str, *args: Any) -> Any:
+        return self.result(self.send(target, method, *args))
+
+
+def answers(pending: dict[HostHandle, Future[bytes]]) -> dict[HostHandle, Any]:
+    """Of the hosts that are not lost."""
+    found = {}
+    for handle, answer in pending.items():
+        try:
+            found[handle] = handle.result(answer)
+        except HostGone:
+            continue
+    return found
+
+
+def ask_all(handles: Sequence[HostHandle], target: str | int, method: str, *args: Any) -> dict[HostHandle, Any]:
+    return answers({handle: handle.send(target, method, *args) for handle in handles if not handle.loss})
 
 
 def connect(address: str) -> None:
@@ -43,10 +105,10 @@ def connect(address: str) -> None:
 class Reservation:
     """One actor on each host. They are the driver's, so Ray ends them with it."""
 
-    def __init__(self, wish: Wish) -> None:
-        self.members: list[Member] = []
+    def __init__(self, pod_request: PodRequest) -> None:
+        self.handles: list[HostHandle] = []
         self._released = threading.Event()
-        choices = candidates([Node.of(node) for node in ray.nodes() if node["Alive"]], wish)
+        choices = candidates([Node.of(node) for node in ray.nodes() if node["Alive"]], pod_request)
         nodes, self._group = _first_free(choices)
         try:
             self._start_actors(nodes)
@@ -61,41 +123,41 @@ class Reservation:
             place = PlacementGroupSchedulingStrategy(self._group, index)
             chips = {name: count for name, count in node.bundle.items() if name == "TPU"}
             actor = kind.options(num_cpus=0, resources=chips, max_concurrency=_THREADS, scheduling_strategy=place)
-            self.members.append(Member(index, node, actor.remote()))
-        peers = [member.actor for member in self.members]
+            self.handles.append(HostHandle(index, node, actor.remote()))
+        peers = [handle.actor for handle in self.handles]
         self._await([actor.boot.remote(code) for actor in peers])
         self._await([actor.meet.remote(host, peers) for host, actor in enumerate(peers)])
 
     def _await(self, references: list[Any]) -> None:
         wait(answers := [reference.future() for reference in references], _TO_BOOT)
-        for member, answer in zip(self.members, answers, strict=True):
+        for handle, answer in zip(self.handles, answers, strict=True):
             if not answer.done():
-                raise HostGone(finding("host-lost", f"{member} has not started our actor in {_TO_BOOT} s."))
+                raise HostGone(finding("host-lost", f"{handle} has not started our actor in {_TO_BOOT} s."))
             if error := answer.exception():
-                message = f"{member} could not start our actor: {str(error).strip().splitlines()[-1]}"
+                message = f"{handle} could not start our actor: {str(error).strip().splitlines()[-1]}"
                 fix = "give every node the Python and the Ray that this kernel has, and look at `ray status`."
                 raise HostGone(finding("host-lost", message, fix=fix, details=str(error)))
 
     def _mind_heartbeats(self) -> None:
         """Ray takes a minute to notice a frozen node. Rounds are counted, so a pause of this process is no loss."""
-        pings = {member: (member.send("station", "ping"), 0) for member in self.members}
+        pings = {handle: (handle.send("agent", "ping"), 0) for handle in self.handles}
         while not self._released.wait(1):
-            for member, (ping, missed) in pings.items():
-                if ping.done() and not member.loss:
+            for handle, (ping, missed) in pings.items():
+                if ping.done() and not handle.loss:
                     with contextlib.suppress(HostGone):
-                        member.result(ping)
-                        pings[member] = (member.send("station", "ping"), 0)
+                        handle.result(ping)
+                        pings[handle] = (handle.send("agent", "ping"), 0)
                     continue
-                pings[member] = (ping, missed + 1)
-                if missed + 1 >= Limits.silent_host and not member.loss:
-                    member.lose(f"has not answered for {Limits.silent_host:.0f} s")
-                    ray.kill(member.actor)  # or its job would go on if it wakes up
+                pings[handle] = (ping, missed + 1)
+                if missed + 1 >= Limits.silent_host and not handle.loss:
+                    handle.lose(f"has not answered for {Limits.silent_host:.0f} s")
+                    ray.kill(handle.actor)  # or its job would go on if it wakes up
 
     def release(self) -> None:
         self._released.set()
-        for member in self.members:
-            member.lose("was given back")
-            ray.kill(member.actor)
+        for handle in self.handles:
+            handle.lose("was given back")
+            ray.kill(handle.actor)
         ray.util.remove_placement_group(self._group)
 
 

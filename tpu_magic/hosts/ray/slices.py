@@ -14,7 +14,7 @@ _CHIPS_OF_A_7X_HOST = 4
 
 
 @dataclass(frozen=True)
-class Wish:
+class PodRequest:
     """What `%tpu_setup` has asked of a cluster."""
 
     address: str
@@ -63,29 +63,27 @@ class Node:
         return {name: count for name, count in self.resources.items() if name in ("TPU", f"TPU-{self.pod_type}-head")}
 
 
-def candidates(nodes: Sequence[Node], wish: Wish) -> list[list[Node]]:
+def candidates(nodes: Sequence[Node], pod_request: PodRequest) -> list[list[Node]]:
     """Each is in the order of its hosts. Raises if there is none."""
     slices: dict[str, list[Node]] = {}
     for node in sorted(nodes, key=lambda node: (node.slice, node.worker)):
         if node.slice:
             slices.setdefault(node.slice, []).append(node)
-    if wish.is_rehearsal and (wish.hosts or not slices):
+    if pod_request.is_rehearsal and (pod_request.hosts or not slices):
         anywhere = [node for node in nodes if node.resources.get("CPU")]
-        groups = [group for group in (*slices.values(), anywhere) if len(group) >= (wish.hosts or 1)]
+        groups = [group for group in (*slices.values(), anywhere) if len(group) >= (pod_request.hosts or 1)]
         if not groups:
-            message = (
-                f"The pod needs {counted(wish.hosts or 1, 'host')}, and the cluster has {len(anywhere)} with a CPU."
-            )
+            message = f"The pod needs {counted(pod_request.hosts or 1, 'host')}, and the cluster has {len(anywhere)} with a CPU."
             raise SetupError(finding("host-lost", message, fix="add nodes to the cluster, or ask for fewer --hosts."))
-        return [group[: wish.hosts] for group in groups]
+        return [group[: pod_request.hosts] for group in groups]
     if not slices:
         message = f"The Ray cluster has {counted(len(nodes), 'node')}, and none is part of a TPU slice."
         fix = "start Ray on the slice's hosts, as docs/pods.md shows, or rehearse here with `--device cpu`."
         raise SetupError(finding("no-tpu", message, fix=fix))
-    if wish.hosts == 1:
+    if pod_request.hosts == 1:
         return [[node] for group in slices.values() for node in group]
     whole = _whole(slices)
-    if fitting := [group for group in whole if wish.hosts in (None, len(group))]:
+    if fitting := [group for group in whole if pod_request.hosts in (None, len(group))]:
         return fitting
     raise BadUsage(f"--hosts must be 1 or {len(whole[0])} on this slice: its runtime takes one host or all.")
 

@@ -12,12 +12,12 @@ from torch._dynamo.eval_frame import skip_code
 from tpu_magic.patching import CALLER, OPTIONAL, Feature, substitute, wrap
 from tpu_magic.protocol.frames import is_users_code
 from tpu_magic.source.devices import names_a_gpu
-from tpu_magic.worker.adaptations import CUDA, Adaptations, note
-from tpu_magic.worker.builtin_patches import wrap_builtin
+from tpu_magic.worker.checks.replicas import Replicas
+from tpu_magic.worker.core import current, local_cores
+from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
 from tpu_magic.worker.cuda.sparse import dense
-from tpu_magic.worker.placing import swap_parameters
-from tpu_magic.worker.replicas import Replicas
-from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.reporting.adaptations import CUDA, Adaptations, note
+from tpu_magic.worker.training.placement import swap_parameters
 
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 _NOISE = ("rand", "randn", "rand_like", "randn_like", "normal")
@@ -70,7 +70,7 @@ def is_gpu(device: Any) -> bool:
 
 def mapped(device: Any) -> Any:
     """The core's device for any GPU. All else stays as it is."""
-    if not (is_gpu(device) and seats()):
+    if not (is_gpu(device) and local_cores()):
         return device
     note(CUDA)
     return current().runtime.device()
@@ -92,7 +92,7 @@ def _create(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _noise(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     noise = _create(create, *args, **kwargs)
-    if not torch.compiler.is_compiling() and seats():
+    if not torch.compiler.is_compiling() and local_cores():
         current().state(Replicas).note_noise(noise)
     return noise
 
@@ -107,7 +107,7 @@ def _from_data(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _move_tensor(move: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.nn.parameter.is_lazy(tensor):  # it gets its values on the host, and `mixing` then moves it
         return tensor
-    if tensor.layout != torch.strided and is_gpu(args[0] if args else kwargs.get("device")) and seats():
+    if tensor.layout != torch.strided and is_gpu(args[0] if args else kwargs.get("device")) and local_cores():
         tensor = dense(tensor)
     args = _with_mapped_device(args, kwargs)
     moved = move(tensor, *args, **kwargs)
@@ -117,9 +117,9 @@ def _move_tensor(move: Callable[..., Any], tensor: Any, *args: Any, **kwargs: An
 
 
 def _note_upload(source: Any, moved: Any) -> None:
-    if seats() and (seat := current()).runtime.is_on_device(moved) and not moved.requires_grad:
-        seat.state(Replicas).note_upload(source)
-        seat.runtime.uploaded(moved)
+    if local_cores() and (core := current()).runtime.is_on_device(moved) and not moved.requires_grad:
+        core.state(Replicas).note_upload(source)
+        core.runtime.uploaded(moved)
 
 
 def _cuda(_: Any, value: Any, device: Any = None, non_blocking: bool = False, **__: Any) -> Any:
@@ -135,7 +135,7 @@ def _is_cuda_to_the_user(is_cuda: Any) -> property:
     """A library that saw True would call a CUDA kernel."""
 
     def get(tensor: Any) -> bool:
-        if seats() and is_users_code(sys._getframe(1)):
+        if local_cores() and is_users_code(sys._getframe(1)):
             return current().runtime.is_on_device(tensor)
         return bool(is_cuda.__get__(tensor))
 
@@ -152,7 +152,7 @@ class _TensorType(type):
         return cls.on_the_host(*args, **kwargs).to("cuda")
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return bool(seats()) and current().runtime.is_on_device(value) and value.dtype == cls.dtype
+        return bool(local_cores()) and current().runtime.is_on_device(value) and value.dtype == cls.dtype
 
 
 def _tensor_type(original: Any) -> type:
@@ -169,7 +169,7 @@ def _convert(convert: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
 
 def _keep_parameters(model: Any, target: Any) -> None:
     """On a GPU a model keeps its parameters as it moves, so its optimizer may be built first."""
-    if not seats() or target is None or target.type not in ("cpu", current().runtime.device_type):
+    if not local_cores() or target is None or target.type not in ("cpu", current().runtime.device_type):
         return
     if current().job.mode == "single" or CUDA in current().state(Adaptations):
         swap_parameters(model, target)
@@ -210,7 +210,7 @@ def _pass_through(
     """With no device ids, it only calls its module. A saved state keeps the prefix `module.`."""
     torch.nn.Module.__init__(wrapper)
     wrapper.module, wrapper.device_ids, wrapper.dim = module, [], dim
-    if seats():
+    if local_cores():
         note("`DataParallel` only calls its model")
         module.to("cuda")  # as it does on one GPU
 
@@ -223,7 +223,7 @@ def unfuse(group: dict[str, Any]) -> None:
 
 def _add_unfused(add: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
     add(optimizer, *args, **kwargs)
-    if seats():
+    if local_cores():
         unfuse(optimizer.param_groups[-1])
 
 
@@ -234,7 +234,7 @@ def _clip(clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _compile(compile: Callable[..., Any], model: Any = None, **options: Any) -> Any:
     """The result has the same form, so a saved state keeps the prefix `_orig_mod.`."""
-    if not seats() or options.get("disable") or options.get("backend") not in _GPU_COMPILERS:
+    if not local_cores() or options.get("disable") or options.get("backend") not in _GPU_COMPILERS:
         return compile(model, **options)
     if model is None:
         return functools.partial(_compile, compile, **options)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from tpu_magic.patching import OPTIONAL, Feature, substitute, wrap
-from tpu_magic.worker.adaptations import note
+from tpu_magic.worker.core import current, local_cores
 from tpu_magic.worker.cuda.devices import is_gpu, mapped
-from tpu_magic.worker.placing import map_batch
-from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.reporting.adaptations import note
+from tpu_magic.worker.training.placement import map_batch
 
 _SAVED = "saved tensors load on a CPU"
 
@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _is_on_the_tpu(value: Any) -> bool:
-    return bool(seats()) and current().runtime.is_on_device(value) and not value.is_cpu
+    return bool(local_cores()) and current().runtime.is_on_device(value) and not value.is_cpu
 
 
 def _on_the_host(tensor: Any) -> Any:
@@ -48,7 +48,7 @@ def _reduce(reduce: Callable[..., Any], tensor: Any, protocol: int) -> Any:
 
 
 def _means_the_tpu(device: Any) -> bool:
-    if not seats() or not isinstance(device, str | torch.device | int):
+    if not local_cores() or not isinstance(device, str | torch.device | int):
         return False
     return is_gpu(device) or str(device).partition(":")[0] == current().runtime.device_type != "cpu"
 
@@ -124,8 +124,10 @@ def _following_device_map(original: Any) -> Any:
     def from_pretrained(kind: Any, *args: Any, **kwargs: Any) -> Any:
         given = kwargs.get("device_map")
         places = list(given.values()) if isinstance(given, dict) else [given]
-        is_left_to_us = given in ("auto", "balanced", "sequential") and bool(seats()) and current().job.mode == "single"
-        if not (is_left_to_us or (seats() and places and all(map(is_gpu, places)))):
+        is_left_to_us = (
+            given in ("auto", "balanced", "sequential") and bool(local_cores()) and current().job.mode == "single"
+        )
+        if not (is_left_to_us or (local_cores() and places and all(map(is_gpu, places)))):
             return original.__func__(kind, *args, **kwargs)
         return original.__func__(kind, *args, **{**kwargs, "device_map": None}).to("cuda")
 

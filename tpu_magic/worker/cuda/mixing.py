@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tpu_magic.patching import unpatched
-from tpu_magic.worker.placing import move_tensor_in_place
-from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.core import Core
+from tpu_magic.worker.training.placement import move_tensor_in_place
 
 # These take tensors on two devices anywhere.
 _BETWEEN_DEVICES = frozenset(
@@ -41,16 +41,16 @@ def _operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return found
 
 
-def mixing(seat: Seat, *, is_needed: bool) -> contextlib.AbstractContextManager[Any]:
-    return _Mixing(seat) if is_needed and seat.runtime.device_type != "cpu" else contextlib.nullcontext()
+def mixing(core: Core, *, is_needed: bool) -> contextlib.AbstractContextManager[Any]:
+    return _Mixing(core) if is_needed and core.runtime.device_type != "cpu" else contextlib.nullcontext()
 
 
 class _Mixing(TorchFunctionMode):
     """It is active on the thread that has entered it."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, core: Core) -> None:
         super().__init__()
-        self._runtime = seat.runtime
+        self._runtime = core.runtime
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # torch passes the function that it finds under the name, and our wrappers have run already.

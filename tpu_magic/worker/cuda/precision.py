@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from tpu_magic.patching import OPTIONAL, Feature, wrap
-from tpu_magic.worker.adaptations import note
-from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.core import current, local_cores
+from tpu_magic.worker.reporting.adaptations import note
 
 NO_SCALING = "the `GradScaler` scales nothing"
 
@@ -28,7 +28,7 @@ def _autocast(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if not torch.compiler.is_compiling() and seats():
+    if not torch.compiler.is_compiling() and local_cores():
         own = current().runtime.device_type
         if device_type == "cuda" or (device_type == own != "cpu" and dtype == torch.float16):
             device_type, enabled, dtype = own, enabled and dtype != torch.float32, torch.bfloat16
@@ -41,7 +41,7 @@ def _scale_nothing(initialize: Callable[..., None], scaler: Any, *args: Any, **k
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*GradScaler is enabled, but CUDA is not available")
         initialize(scaler, *args, **kwargs)
-    if seats():
+    if local_cores():
         note(NO_SCALING)
         scaler._enabled = False
 

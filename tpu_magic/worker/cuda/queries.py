@@ -18,8 +18,8 @@ from tpu_magic.errors import RunError
 from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol.frames import is_users_code
 from tpu_magic.units import GIB, size
-from tpu_magic.worker.seat import current, seats
-from tpu_magic.worker.seeding import device_state, seed_device, set_device_state
+from tpu_magic.worker.core import current, local_cores
+from tpu_magic.worker.training.seeding import device_state, seed_device, set_device_state
 
 # Of one core, for where the runtime cannot say. Virtual cores answer as a v5e.
 _MEMORY = {"v2": 8 * GIB, "v4": 32 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB, "7x": 96 * GIB}
@@ -46,10 +46,10 @@ def _name() -> str:
 
 def _memory() -> tuple[int, int]:
     """Bytes used, and in all."""
-    seat = current()
-    is_known = seat.runtime.is_started() and not seat.job.layout.virtual
-    used, limit = seat.runtime.device_memory(seat.runtime.device_index()) if is_known else (0, 0)
-    return used, limit or _MEMORY.get(seat.job.layout.chip, 16 * GIB)
+    core = current()
+    is_known = core.runtime.is_started() and not core.job.layout.virtual
+    used, limit = core.runtime.device_memory(core.runtime.device_index()) if is_known else (0, 0)
+    return used, limit or _MEMORY.get(core.job.layout.chip, 16 * GIB)
 
 
 def _properties() -> SimpleNamespace:
@@ -62,7 +62,7 @@ def _statistics() -> dict[str, int]:
     return {f"{kind}_bytes.all.{when}": _memory()[0] for kind in kinds for when in ("current", "peak")}
 
 
-class _Stream(contextlib.nullcontext[None]):
+class _CudaStream(contextlib.nullcontext[None]):
     """The TPU has one queue, so there is nothing to order."""
 
     def wait_stream(self, stream: Any) -> None: ...
@@ -73,7 +73,7 @@ class _Stream(contextlib.nullcontext[None]):
         _synchronize()
 
 
-class _Event:
+class _CudaEvent:
     """With `enable_timing`, recording it waits for the device."""
 
     def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
@@ -92,7 +92,7 @@ class _Event:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: "_Event") -> float:
+    def elapsed_time(self, end: "_CudaEvent") -> float:
         return (end._seconds - self._seconds) * 1000
 
 
@@ -117,7 +117,7 @@ _ANSWERS: dict[str, Callable[[], Any]] = {
     "memory_summary": lambda: f"{_name()}: {size(_memory()[0])} of {size(_memory()[1])} in use",
     "get_rng_state": device_state,
     "get_rng_state_all": lambda: [device_state()],
-    **dict.fromkeys(("current_stream", "default_stream", "stream", "Stream.__new__"), _Stream),
+    **dict.fromkeys(("current_stream", "default_stream", "stream", "Stream.__new__"), _CudaStream),
     "nvtx.range": contextlib.nullcontext,
     **dict.fromkeys(_USED_MEMORY, lambda: _memory()[0]),
     **dict.fromkeys(_WITHOUT_EFFECT, lambda: None),
@@ -127,7 +127,7 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
     "manual_seed_all": seed_device,
     "set_rng_state": lambda new_state, device=None: set_device_state(new_state),
     "set_rng_state_all": lambda new_states: set_device_state(new_states[0]),
-    "Event.__new__": lambda _, *args, **kwargs: _Event(*args, **kwargs),
+    "Event.__new__": lambda _, *args, **kwargs: _CudaEvent(*args, **kwargs),
     "CUDAGraph.__new__": _refuse_graphs,
     "make_graphed_callables": _refuse_graphs,
 }
@@ -157,6 +157,6 @@ def _ignoring_arguments(answer: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _for_the_user(answer: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not (seats() and is_users_code(sys._getframe(CALLER))):
+    if torch.compiler.is_compiling() or not (local_cores() and is_users_code(sys._getframe(CALLER))):
         return original(*args, **kwargs)
     return answer(*args, **kwargs)

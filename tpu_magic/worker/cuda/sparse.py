@@ -7,8 +7,8 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.units import GIB, size
-from tpu_magic.worker.adaptations import note
-from tpu_magic.worker.seat import current, seats
+from tpu_magic.worker.core import current, local_cores
+from tpu_magic.worker.reporting.adaptations import note
 
 _LARGEST = 2 * GIB
 
@@ -27,6 +27,6 @@ def dense(tensor: Any) -> Any:
 
 
 def _multiply(multiply: Callable[..., Any], left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
-    if seats() and not (args or kwargs or left.is_cpu) and current().runtime.is_on_device(left):
+    if local_cores() and not (args or kwargs or left.is_cpu) and current().runtime.is_on_device(left):
         return left @ right
     return multiply(left, right, *args, **kwargs)

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 from tpu_magic.source.devices import is_named_like_a_device, names_a_gpu
 from tpu_magic.transfer.models import is_model, is_optimizer, parameters_of, reachable
 from tpu_magic.transfer.places import Place, item, places_in
-from tpu_magic.worker.adaptations import note
+from tpu_magic.worker.core import Core
 from tpu_magic.worker.cuda.precision import NO_SCALING
-from tpu_magic.worker.placing import move_in_place, move_tensor_in_place
-from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.reporting.adaptations import note
+from tpu_magic.worker.training.placement import move_in_place, move_tensor_in_place
 
 _SEARCHED = 50_000
 # Any other library, such as XGBoost, would take `cuda` for a real GPU.
@@ -38,8 +38,8 @@ def _kind(value: Any) -> str:
 class DeviceVariables:
     """One core's, for one cell."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._names, self._namespace = seat, seat.cell.device_names, vars(seat.module)
+    def __init__(self, core: Core) -> None:
+        self._core, self._names, self._namespace = core, core.cell.device_names, vars(core.module)
         # What has been changed for the TPU: the place, its own value, and the value for the TPU.
         self._changed: list[tuple[Place, Any, Any]] = []
         # The notebook's own, such as a `device = "cuda"` that it has never used. They come back as they were.
@@ -48,7 +48,7 @@ class DeviceVariables:
     @property
     def fell_on_the_cpu(self) -> bool:
         """Whether an earlier cell may have put on the CPU what it meant for a GPU."""
-        return bool(self._changed) or (self._seat.job.mode == "single" and self._names.was_chosen_earlier)
+        return bool(self._changed) or (self._core.job.mode == "single" and self._names.was_chosen_earlier)
 
     def _places(self) -> Iterator[tuple[Place, Any, bool]]:
         """Each with its value, and whether it is a variable."""
@@ -64,7 +64,7 @@ class DeviceVariables:
 
     def to_the_tpu(self) -> None:
         names, variables = self._names, []
-        if self._seat.job.mode != "single" and not names.was_chosen_earlier:
+        if self._core.job.mode != "single" and not names.was_chosen_earlier:
             return self._note_given()
         for place, value, is_variable in list(self._places()):
             is_meant = place.name in (names.cpu_variables if is_variable else names.cpu_parts)
@@ -118,7 +118,7 @@ class DeviceVariables:
 
     def move_models(self, names: Iterable[str]) -> None:
         """Those that these variables hold, and the parameters of their optimizers. Data moves as it is used."""
-        target = self._seat.runtime.device()
+        target = self._core.runtime.device()
         values = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
         for _, value in list(reachable(values, _SEARCHED)):
             if (is_model(value) or is_optimizer(value)) and (weights := parameters_of(value)):

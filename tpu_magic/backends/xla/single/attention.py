@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from tpu_magic.backends.xla.single.splitting import Splitter
+from tpu_magic.backends.xla.single.splitting import BatchSplitter
 from tpu_magic.patching import OPTIONAL, wrap
-from tpu_magic.worker.builtin_patches import wrap_builtin
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
+from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
 
 _SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 _RARE_OPTIONS = ("bias_k", "bias_v", "static_k", "static_v")
@@ -29,7 +29,7 @@ def install() -> None:
 
 
 def _linear_by_rows(linear: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if args and type(x := args[0]) is torch.Tensor and x.is_xla and current().state(Splitter).is_time_first(x):
+    if args and type(x := args[0]) is torch.Tensor and x.is_xla and current().state(BatchSplitter).is_time_first(x):
         return linear(x.transpose(0, 1), *args[1:], **kwargs).transpose(0, 1)
     return linear(*args, **kwargs)
 

@@ -9,23 +9,23 @@ from typing import Any
 import torch_xla.core.xla_model as xm
 
 from tpu_magic.backends.xla.native import native
-from tpu_magic.protocol import board as b
-from tpu_magic.worker.prefetch import Prefetcher
-from tpu_magic.worker.seat import Seat
+from tpu_magic.protocol import counters as c
+from tpu_magic.worker.core import Core
+from tpu_magic.worker.training.prefetch import Prefetcher
 
 
 class Graphs:
     """The job's, for one cell."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, core: Core) -> None:
+        self._core = core
         # Since the graph began: whether there was a backward pass or a step, and the models called without gradients.
         self._is_due = False
         self._evaluated: set[int] = set()
 
     def _end(self) -> bool:
         """Only on the cell's thread: another one would cut its graphs at random."""
-        if not self._seat.is_own_thread() or self._seat.slot[b.STAGE] != b.Stage.RUNNING:
+        if not self._core.is_own_thread() or self._core.slot[c.STAGE] != c.Stage.RUNNING:
             return False
         # A sync reseeds the device. Dropout that is repeated for a backward pass must not depend on where graphs end.
         state = xm.get_rng_state()
@@ -60,5 +60,5 @@ class Graphs:
     def before_read(self, *, is_pending: bool) -> bool:
         """Reading a pending value would compute it now, and again with the rest of the graph."""
         if has_ended := is_pending and self._end():
-            self._seat.state(Prefetcher).load_ahead()
+            self._core.state(Prefetcher).load_ahead()
         return has_ended

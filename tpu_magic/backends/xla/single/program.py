@@ -9,11 +9,11 @@ import torch
 
 from tpu_magic.backends.xla.single import attention, norms
 from tpu_magic.backends.xla.single.graphs import Graphs
-from tpu_magic.backends.xla.single.splitting import SEQUENCE_LAYERS, Splitter
+from tpu_magic.backends.xla.single.splitting import SEQUENCE_LAYERS, BatchSplitter
 from tpu_magic.patching import OPTIONAL, Feature, substitute, wrap
-from tpu_magic.worker import prefetch
-from tpu_magic.worker.placing import move_in_place, tensors_in
-from tpu_magic.worker.seat import Seat, current
+from tpu_magic.worker.core import Core, current
+from tpu_magic.worker.training import prefetch
+from tpu_magic.worker.training.placement import move_in_place, tensors_in
 
 # Without it, every chip draws the random bits of the whole batch for dropout, and keeps its own rows of them.
 _SPLIT_RANDOM_BITS = "--xla_tpu_spmd_rng_bit_generator_unsafe"
@@ -32,16 +32,16 @@ def libtpu_flags(inherited: str) -> str:
     return inherited if _SPLIT_RANDOM_BITS in inherited else f"{inherited} {_SPLIT_RANDOM_BITS}=true".strip()
 
 
-def install(seat: Seat) -> None:
+def install(core: Core) -> None:
     """In the job's process alone, so that no other mode pays for these hooks."""
-    if not seat.job.layout.virtual and seat.job.layout.cores > 1:
+    if not core.job.layout.virtual and core.job.layout.cores > 1:
         os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags(os.environ.get("LIBTPU_INIT_ARGS", ""))
     wrap("torch:nn.Module.__call__", _call, Feature.GPU_CODE)
     wrap("torch:nn.Module._apply", _apply, OPTIONAL)
     wrap("torch.autograd:backward", _backward, Feature.GPU_CODE)
     wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _next_batch, Feature.GPU_CODE)
     prefetch.install()
-    if seat.job.layout.cores > 1:
+    if core.job.layout.cores > 1:
         attention.install()
         norms.install()
     # XLA cannot take the views of an inference tensor.
@@ -53,15 +53,15 @@ def install(seat: Seat) -> None:
     torch.compiler.set_stance("force_eager")  # also for a model that an earlier cell has compiled
 
 
-def _is_the_cells_thread(seat: Seat) -> bool:
-    return seat.is_own_thread() and not torch.utils.data.get_worker_info()
+def _is_the_cells_thread(core: Core) -> bool:
+    return core.is_own_thread() and not torch.utils.data.get_worker_info()
 
 
 def _call(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _calls.depth and _is_the_cells_thread(seat := current()):
-        args, kwargs = _before_the_outermost_call(seat, model, args, kwargs)
+    if not _calls.depth and _is_the_cells_thread(core := current()):
+        args, kwargs = _before_the_outermost_call(core, model, args, kwargs)
     if isinstance(model, SEQUENCE_LAYERS):
-        current().state(Splitter).before_sequence_layer(model, args)
+        current().state(BatchSplitter).before_sequence_layer(model, args)
     _calls.depth += 1
     try:
         return call(model, *args, **kwargs)
@@ -69,7 +69,7 @@ def _call(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
         _calls.depth -= 1
 
 
-def _before_the_outermost_call(seat: Seat, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_the_outermost_call(core: Core, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A model or a batch that is on the host comes from an earlier cell, or from a file."""
     weight, inputs = next(model.parameters(), None), tensors_in((args, kwargs))
     if weight is None or not (weight.is_xla or any(tensor.is_xla for tensor in inputs)):
@@ -78,19 +78,19 @@ def _before_the_outermost_call(seat: Seat, model: Any, args: tuple[Any, ...], kw
     def upload(value: Any) -> Any:
         # Any other vector may have lengths, which belong on the host.
         is_batch = type(value) is torch.Tensor and value.is_cpu and (value.dim() > 1 or value is inputs[0])
-        return value.to(seat.runtime.device()) if is_batch else value
+        return value.to(core.runtime.device()) if is_batch else value
 
     if weight.is_cpu:
-        move_in_place(model, seat.runtime.device())
+        move_in_place(model, core.runtime.device())
     args, kwargs = tuple(map(upload, args)), {name: upload(value) for name, value in kwargs.items()}
     # In this order: once an input is computed, splitting it takes a round trip through the host.
-    seat.state(Splitter).before_call(model, (args, kwargs))
-    seat.state(Graphs).before_call(model, has_gradients=torch.is_grad_enabled())
+    core.state(BatchSplitter).before_call(model, (args, kwargs))
+    core.state(Graphs).before_call(model, has_gradients=torch.is_grad_enabled())
     return args, kwargs
 
 
 def _apply(apply: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    splitter = current().state(Splitter)
+    splitter = current().state(BatchSplitter)
     outer, splitter.is_paused = splitter.is_paused, True
     try:
         return apply(model, *args, **kwargs)
@@ -113,8 +113,8 @@ def _backward(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 def _next_batch(fetch: Callable[[Any], Any], batches: Any) -> Any:
-    if _is_the_cells_thread(seat := current()):
-        seat.state(Graphs).before_batch()
+    if _is_the_cells_thread(core := current()):
+        core.state(Graphs).before_batch()
     return fetch(batches)
 
 

@@ -8,11 +8,11 @@ import torch
 import torch_xla.distributed.spmd as xs
 
 from tpu_magic.backends.xla.native import native
-from tpu_magic.protocol import board as b
+from tpu_magic.protocol import counters as c
 from tpu_magic.units import counted
-from tpu_magic.worker.adaptations import note
-from tpu_magic.worker.placing import tensors_in
-from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.core import Core
+from tpu_magic.worker.reporting.adaptations import note
+from tpu_magic.worker.training.placement import tensors_in
 
 SEQUENCE_LAYERS = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
 _WHOLE = ("", "{replicated}", "{unknown}")
@@ -31,11 +31,11 @@ def _is_data(tensor: Any) -> bool:
     return is_plain and tensor.dim() >= (2 if tensor.is_floating_point() else 1)
 
 
-class Splitter:
+class BatchSplitter:
     """The job's, for one cell."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._chips = seat, seat.job.layout.cores
+    def __init__(self, core: Core) -> None:
+        self._core, self._chips = core, core.job.layout.cores
         self._axes: dict[tuple[int, type], int] = {}
         self._has_split = False
         # Whether a batch has been trained on, and the rows of the largest such one.
@@ -54,12 +54,12 @@ class Splitter:
             native._xla_mark_sharding(tensor, _sharding(self._chips, parts, tensor.dim(), axis))
         self._has_split, self._rows, self._batch_axis = True, rows, axis
         self._usual = max(self._usual, (torch.is_grad_enabled(), rows))
-        self._seat.slot[b.SPLIT_ROWS] = self._usual[1]
+        self._core.slot[c.SPLIT_ROWS] = self._usual[1]
 
     def uploaded(self, tensor: Any) -> None:
         """A loader's batch is split at once, so that each chip is sent only its own rows."""
-        if type(tensor) is torch.Tensor and tensor.dim() and len(tensor) == self._seat.slot[b.BATCH_SIZE]:
-            if self._seat.slot[b.STAGE] == b.Stage.RUNNING and not self.is_paused:
+        if type(tensor) is torch.Tensor and tensor.dim() and len(tensor) == self._core.slot[c.BATCH_SIZE]:
+            if self._core.slot[c.STAGE] == c.Stage.RUNNING and not self.is_paused:
                 self._split(tensor, 0)
 
     def before_call(self, model: Any, inputs: Any) -> None:
@@ -86,22 +86,22 @@ class Splitter:
         if (key := (id(model), type(model))) not in self._axes:
             layers = (layer for layer in model.modules() if isinstance(layer, SEQUENCE_LAYERS))
             is_time_first = any(not layer.batch_first for layer in layers)
-            self._axes[key] = int(is_time_first and len(first) != self._seat.slot[b.BATCH_SIZE])
+            self._axes[key] = int(is_time_first and len(first) != self._core.slot[c.BATCH_SIZE])
         return self._axes[key] if first.dim() > 1 else 0
 
     def after_step(self) -> None:
         self._steps_on_whole_batches += not self._has_split
         self._has_split = False
-        if self._seat.slot[b.STEPS] == 1 and (rows := self._usual[1]) % self._chips:
-            self._seat.notify(
+        if self._core.slot[c.STEPS] == 1 and (rows := self._usual[1]) % self._chips:
+            self._core.notify(
                 f"A batch of {rows} rows does not divide among {self._chips} chips, so it trains at the speed of "
                 f"{counted(math.gcd(rows, self._chips), 'chip')}. Use a batch size that is a multiple of {self._chips}."
             )
 
     def close(self) -> None:
-        steps, rows = self._seat.slot[b.STEPS], self._usual[1]
+        steps, rows = self._core.slot[c.STEPS], self._usual[1]
         if self._chips > 1 and self._steps_on_whole_batches > steps * 0.9:
-            self._seat.notify(
+            self._core.notify(
                 f"All {self._chips} chips did the same work, so this was no quicker than on one. To split the work, "
                 "call a `torch.nn.Module` with a batch of several rows, or take the batches from a `DataLoader`."
             )

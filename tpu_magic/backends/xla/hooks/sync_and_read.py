@@ -1,0 +1,197 @@
+"""Follows the places where a core launches a graph or waits for its device: syncs and reads.
+
+Reads values to plot from another thread, with no effect on the core's graphs or on its errors.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch_xla.runtime as xr
+from torch._dynamo.eval_frame import skip_code
+
+from tpu_magic.backends.xla.hooks.collectives import Executions
+from tpu_magic.backends.xla.hooks.slow_code_warnings import Advisor
+from tpu_magic.backends.xla.native import native, pending_among, unwatched
+from tpu_magic.backends.xla.single.graphs import Graphs
+from tpu_magic.backends.xla.single.reading import Joined, is_split
+from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
+from tpu_magic.protocol import counters as c
+from tpu_magic.protocol.frames import is_library
+from tpu_magic.worker.commands import Commands
+from tpu_magic.worker.core import Core, current, local_cores
+from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.reporting.stacks import wait_for_sampler
+from tpu_magic.worker.reporting.step_hooks import after_sync
+
+# Not the fakes that torch.compile traces with.
+_REAL = (torch.Tensor, torch.nn.Parameter)
+
+
+class Fetcher:
+    """One core's. torch_xla raises a failed launch once, in whichever thread next takes the device's lock."""
+
+    is_lasting = True
+
+    def __init__(self, _: Core) -> None:
+        self._taking_the_lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def raise_what_it_took(self) -> None:
+        """Before the core uses the device. After a failed launch its buffers are empty, and that would crash."""
+        with self._taking_the_lock:
+            error, self._error = self._error, None
+        if error:
+            raise error
+
+    def fetch(self, values: list[Any]) -> list[float | None]:
+        tensors = [value for value in values if not isinstance(value, float) and not pending_among([value])]
+        fetched = {id(tensor): float(copy.item()) for tensor, copy in zip(tensors, self._copy(tensors), strict=False)}
+        return [value if isinstance(value, float) else fetched.get(id(value)) for value in values]
+
+    def _copy(self, tensors: list[Any]) -> list[Any]:
+        with self._taking_the_lock:
+            if self._error or not tensors:
+                return []
+            try:
+                unwatched.sync_multi(tensors[:1], [], wait=False, sync_xla_data=False)  # only takes the lock
+            except RuntimeError as error:
+                self._error = error.with_traceback(None)
+                return []
+        # This waits for the device, so the core must be free to go on meanwhile.
+        try:
+            return unwatched.get_cpu_tensors(tensors)
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            self._error = error.with_traceback(None)
+            return []
+
+
+def freeze(tensor: Any) -> Any:
+    """A second tensor on a computed one's buffer, which changes in place do not reach. A clone would be a node."""
+    if xr.is_spmd():  # there it would crash while the launch is under way
+        unwatched.sync_multi([tensor], [], wait=False, sync_xla_data=False)
+    with contextlib.suppress(RuntimeError):  # older releases, while the launch is under way
+        _, buffers = native._get_tensors_xla_device_data_node([tensor])
+        # One that has been read early still has its whole graph.
+        if len(buffers) == 1 and "%1 =" not in native._get_xla_tensors_text([tensor]):
+            return buffers[0]
+    return tensor
+
+
+def install() -> None:
+    wrap("torch_xla:_XLAC._xla_step_marker", _step_marker, Feature.WATCHING)
+    wrap("torch_xla:_XLAC._xla_wait_device_ops", _wait_for_device, Feature.TWO_CORES_A_PROCESS)
+    wrap("torch_xla:_XLAC._clear_pending_irs", _clear_pending, OPTIONAL)
+    for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):
+        wrap(f"torch_xla:_XLAC.{name}", _read_several, Feature.WATCHING)
+    for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
+        wrap(f"torch:Tensor.{name}", _read, Feature.WATCHING)
+    wrap("torch:Tensor.to", _move, Feature.WATCHING)
+    # After a graph break, torch.compile would try to compile these frames, and warn. All patches share the first.
+    for function in (torch.Tensor.to, _read, _move):
+        skip_code(function.__code__)
+
+
+def _waiting(core: Core, wait: int, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    slot = core.slot
+    outer, start = slot[c.WAIT], time.monotonic_ns()
+    is_shown = outer in (c.NOT_WAITING, c.FOR_DATA) and core.is_foreground()
+    if is_shown:
+        slot[c.WAIT] = wait
+    try:
+        core.state(Fetcher).raise_what_it_took()
+        return call(*args, **kwargs)
+    finally:
+        if is_shown:
+            slot[c.WAIT] = outer
+            core.state(Advisor).waited_ns += time.monotonic_ns() - start
+
+
+def _step_marker(marker: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    core = current()
+    slot = core.slot
+    if slot[c.PAUSED] and core.state(Executions).has_traced():
+        core.state(Debugger).before_needing_the_others()
+    if core.scalars.is_at_risk():
+        _waiting(core, c.IN_SYNC, core.scalars.publish, (), {})
+    core.state(Executions).before_sync()
+    if not (is_foreground := core.is_foreground()):
+        with contextlib.suppress(RuntimeError):  # the core is in a sync of its own
+            core.background_graphs += any(native._check_device_tensor_need_materialization(str(core.runtime.device())))
+    wait_for_sampler()
+    _waiting(core, c.IN_SYNC, marker, args, kwargs)
+    core.scalars.release()
+    core.state(Advisor).after_sync(is_foreground)
+    if core.is_own_thread():
+        core.state(Graphs).after_sync()
+        after_sync(core)
+    if slot[c.SEND_RESULTS] and core.is_own_thread() and slot[c.STAGE] == c.Stage.RUNNING:
+        core.state(Commands).at_safe_point()
+
+
+def _wait_for_device(wait: Callable[..., None], devices: list[str]) -> None:
+    # Waiting for all of a process's devices locks the other core out of its own, though ours may be waiting for it.
+    if not devices and len(local_cores()) > 1:
+        devices = native._xla_real_devices([str(current().runtime.device())])
+    _waiting(current(), c.IN_SYNC, wait, (devices,), {})
+
+
+def _clear_pending(clear: Callable[[str], None], device: str) -> None:
+    executions = current().state(Executions)
+    executions.token = executions.pins_layout = None
+    clear(device)
+
+
+def _read(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and type(self) in _REAL and self.is_xla:
+        return _reading([self], sys._getframe(CALLER), original, (self, *args), kwargs)
+    return original(self, *args, **kwargs)
+
+
+def _move(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and type(self) in _REAL and self.is_xla:
+        target = args[0] if args else kwargs.get("device")
+        if isinstance(target, str | torch.device) and str(target).startswith("cpu"):
+            return _reading([self], sys._getframe(CALLER), original, (self, *args), kwargs)
+    return original(self, *args, **kwargs)
+
+
+def _read_several(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _reading(args[0] if args else kwargs["tensors"], None, original, args, kwargs)
+
+
+@torch.compiler.disable
+def _reading(
+    tensors: list[Any],
+    caller: FrameType | None,
+    read: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    core, pending = current(), pending_among(tensors)
+    if core.job.mode == "single" and core.state(Graphs).before_read(is_pending=bool(pending)):
+        pending = pending_among(tensors)
+    if core.slot[c.PAUSED]:
+        core.state(Debugger).before_read(bool(pending) and core.state(Executions).runs_collectives(pending))
+    advisor = core.state(Advisor)
+    # An f-string reads through torch's own Python.
+    if caller and caller.f_code.co_name == "__format__":
+        caller = caller.f_back
+    if caller and (pending or advisor.would_be_pending) and not is_library(caller.f_code.co_filename):
+        advisor.before_early_read(caller)
+    if not pending:
+        if caller and core.job.mode == "single" and core.job.layout.hosts == 1 and is_split(args[0]):
+            args = (_waiting(core, c.IN_READ, Joined.apply, args[:1], {}), *args[1:])
+        return _waiting(core, c.IN_READ, read, args, kwargs)
+    core.background_graphs += not core.is_foreground()
+    wait = c.IN_EARLY_READ if core.state(Executions).before_read(pending) else c.IN_READ
+    value = _waiting(core, wait, read, args, kwargs)
+    advisor.after_early_read()
+    return value

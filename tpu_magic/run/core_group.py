@@ -1,0 +1,136 @@
+"""A set of live cores, and the cells that run on them.
+
+The life of a launch. A run has one for each attempt, and kept cores are one that outlives its run.
+
+               ┌─────── resync ──────┐
+               v                     │
+starting ──> idle <──> running ──> broken
+    └──────────┴──────────┴──────────┴──> stopped
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import BinaryIO, Literal
+
+from tpu_magic.hosts.host import Host
+from tpu_magic.protocol import events as e
+from tpu_magic.protocol.job import Cell, Job, Layout
+from tpu_magic.protocol.outcome import Button, Ending
+from tpu_magic.protocol.report import Report
+from tpu_magic.watch.monitor import Decision, Monitor
+
+State = Literal["starting", "idle", "running", "broken", "stopped"]
+Change = Literal["start", "submit", "finish", "break", "resync", "stop"]
+
+TRANSITIONS: dict[State, dict[Change, State]] = {
+    "starting": {"start": "idle", "stop": "stopped"},
+    "idle": {"submit": "running", "stop": "stopped"},
+    "running": {"finish": "idle", "break": "broken", "stop": "stopped"},
+    # The cell has not ended on every core. They may still give their weights, or turn out to be in step.
+    "broken": {"resync": "idle", "stop": "stopped"},
+    "stopped": {},
+}
+# Each look takes CPU time from the training, so one that is calm gets fewer.
+_QUICK_TICK, _TICK, _CALM_TICK = 0.03, 0.1, 0.5
+_TICK_FOR_EACH_CORE = 0.002
+
+
+def after(state: State, change: Change) -> State:
+    if change not in TRANSITIONS[state]:
+        raise RuntimeError(f"a launch that is {state} cannot {change}")
+    return TRANSITIONS[state][change]
+
+
+def usual_tick(layout: Layout) -> float:
+    return min(_CALM_TICK, max(_TICK, layout.cores * _TICK_FOR_EACH_CORE))
+
+
+class CoreGroup:
+    """Carries reports from the Host to the Monitor, and decisions to `show`.
+
+    Leaving its block stops the cores, unless they are to be kept and are at rest. It can then be entered again.
+    """
+
+    def __init__(self, host: Host, job: Job, show: Callable[[Decision], None], *, keeps: bool = False) -> None:
+        self.host, self.job, self.show, self._keeps = host, job, show, keeps
+        self.state: State = "starting"
+        self.monitor: Monitor | None = None
+        # By slot, for the cores that are through with the cell and wait for the next.
+        self.endings: dict[int, e.CellEnded] = {}
+        # The first, for kept cores: it may come between a cell's end and the next.
+        self.death: e.Death | None = None
+
+    def __enter__(self) -> CoreGroup:
+        if self.state == "starting":
+            self.host.start(self.job)
+            self.state = after(self.state, "start")
+        return self
+
+    @property
+    def has_all_endings(self) -> bool:
+        return len(self.endings) == self.job.runners
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.state == "idle" and self.has_all_endings
+
+    def _poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
+        self.report = self.host.poll(timeout, exact_ram=exact_ram)
+        self.endings.update({slot: event for slot, event in self.report.events if isinstance(event, e.CellEnded)})
+        self.death = self.death or _death_in(self.report)
+        return self.report
+
+    def run(
+        self,
+        cell: Cell,
+        inputs: BinaryIO,
+        monitor: Monitor,
+        interrupted: Callable[[], int],
+        pressed: Callable[[], Button | None] = lambda: None,
+        is_in_demand: Callable[[], bool] = lambda: False,
+    ) -> Ending:
+        self.state, self.monitor, self.endings = after(self.state, "submit"), monitor, {}
+        self.host.submit(cell, inputs)
+        decision = Decision([])
+        while not decision.ending:
+            if decision.wants == "stacks":
+                self.host.dump_stacks(*monitor.suspects())
+            elif decision.wants == "cores ended":
+                self.host.end_cores()
+            is_urgent = decision.wants in ("stacks", "exact RAM") or interrupted()
+            tick = _QUICK_TICK if is_in_demand() else _CALM_TICK if decision.is_calm else usual_tick(self.job.layout)
+            report = self._poll(0 if is_urgent else tick, exact_ram=decision.wants == "exact RAM")
+            decision = monitor.update(report, self.job.clock(), pressed(), bool(interrupted()))
+            self.show(decision)
+        self.state = after(self.state, "break" if decision.ending.diagnosis else "finish")
+        return decision.ending
+
+    def listen(self, timeout: float) -> None:
+        """After a cell's ending, for a rescue or the debugger."""
+        assert self.monitor
+        self.show(self.monitor.wind_down(self._poll(timeout), final=False))
+
+    def look(self) -> Report:
+        """Between two cells."""
+        self.report = self.host.look()
+        self.death = self.death or _death_in(self.report)
+        return self.report
+
+    def note_resynced(self) -> None:
+        if self.state == "broken":
+            self.state = after(self.state, "resync")
+
+    def stop(self) -> Report:
+        is_clean, self.state = self.state == "idle", after(self.state, "stop")
+        self.report = self.host.stop(is_clean=is_clean)
+        return self.report
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        report = self._poll(0) if self._keeps and self.is_at_rest and not kind else self.stop()
+        if self.monitor:
+            self.show(self.monitor.wind_down(report, final=True))
+
+
+def _death_in(report: Report) -> e.Death | None:
+    return next((event for _, event in report.events if isinstance(event, e.Death)), None)

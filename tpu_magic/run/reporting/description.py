@@ -1,0 +1,110 @@
+"""What a run started from: code, versions and settings. Of variables, only single numbers."""
+
+import ast
+import functools
+import os
+import platform
+import shlex
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from tpu_magic.install.inspection import PACKAGES, installed_state, versions
+from tpu_magic.machine.platform import detect_platform
+from tpu_magic.masking import names_a_secret, parts_of
+from tpu_magic.protocol.job import Layout
+from tpu_magic.run.request import Notebook, Request
+from tpu_magic.transfer.to_cores.pack import Inputs
+from tpu_magic.version import __version__
+
+_MOST_NUMBERS, _MOST_PARTS = 200, 64
+_LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pytorch-lightning", "ipython", "ipykernel")
+# Named one by one: a prefix would let in whatever a user calls TPU_TOKEN.
+ALLOWED_VARIABLES = """
+    PJRT_DEVICE XLA_FLAGS XLA_USE_BF16 XLA_DOWNCAST_BF16 XLA_USE_SPMD XLA_IR_DEBUG XLA_HLO_DEBUG
+    XLA_DISABLE_FUNCTIONALIZATION XLA_USE_EAGER_DEBUG_MODE XLA_PERSISTENT_CACHE_PATH PT_XLA_DEBUG LIBTPU_INIT_ARGS
+    TPU_ACCELERATOR_TYPE TPU_SKIP_MDS_QUERY TPU_HOST_BOUNDS TPU_CHIPS_PER_HOST_BOUNDS TPU_PROCESS_BOUNDS
+    TPU_CHIPS_PER_PROCESS_BOUNDS TPU_VISIBLE_CHIPS TPU_WORKER_ID TPU_LIBRARY_PATH TPU_MAGIC_COMPILE_CACHE
+    TORCH_TPU_DEFER_AND_FUSE TORCH_TPU_TOPOLOGY TPU_MAGIC_CPU_PLUGIN
+    OMP_NUM_THREADS KAGGLE_KERNEL_RUN_TYPE COLAB_RELEASE_TAG
+""".split()
+
+
+_SHOWN_IF_GIVEN = (
+    *("--send", "--retries", "--out +", "--start-over", "--resume-anyway", "--seed-per-core", "--log-to"),
+    *("--keep", "--new-cores", "--pdb"),
+)
+
+
+@functools.lru_cache(maxsize=1)
+def _versions(_installed: str) -> dict[str, str]:
+    return {"python": platform.python_version(), "tpu_magic": __version__, **versions(PACKAGES + _LIBRARIES)}
+
+
+def describe_request(request: Request, layout: Layout, mode: str, notebook: str, sent: Inputs) -> dict[str, Any]:
+    flags = {f"--{name.replace('_', '-')}": value for name, value in vars(request.options).items()}
+    flags["--out +"] = flags.pop("--also-out")
+    flags.update({flag: flags[flag] or None for flag in _SHOWN_IF_GIVEN})
+    settings = {
+        "platform": detect_platform(os.environ),
+        "cores": str(layout),
+        "mode": mode,
+        **({} if request.item is None else {"item": str(request.item)}),
+        **{
+            flag: str(value) for flag, value in flags.items() if value is not None and flag not in ("--mode", "--cores")
+        },
+        **({"arguments": shlex.join(request.program.argv[1:])} if request.program.argv else {}),
+        **{name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
+    }
+    return {
+        "secrets": list(request.known_secrets),
+        "notebook": notebook,
+        "label": request.label,
+        "magic": request.magic,
+        "numbers": _numbers(request, sent),
+        "source": request.program.source.removeprefix("\n"),
+        "definitions": _definition_sources(request.notebook, sent.definitions),
+        "versions": _versions(repr(installed_state())),
+        "settings": settings,
+    }
+
+
+def _numbers(request: Request, sent: Inputs) -> dict[str, str]:
+    """Such as `LR`, `CFG.epochs` and `config['depth']`, among what the code reads."""
+    found, variables = {}, request.variables
+    for name in sorted({*request.given, *sent.values, *sent.named} & variables.keys())[:_MOST_NUMBERS]:
+        value = variables[name]
+        form = "{}[{!r}]" if type(value) is dict else "{}.{}"
+        own = ((key, part) for key, part in islice(parts_of(value).items(), _MOST_PARTS) if type(key) is str)
+        parts = {name: value, **{form.format(name, key): part for key, part in own if not key.startswith("_")}}
+        found.update({path: part for path, part in parts.items() if type(part) in (int, float, bool)})
+    kept = ((path, value) for path, value in found.items() if not names_a_secret(path) and not abs(value) > 1e15)
+    return {path: repr(value) for path, value in islice(kept, _MOST_NUMBERS)}
+
+
+def _definition_sources(notebook: Notebook, definitions: Iterable[Any]) -> dict[str, str]:
+    """Only the definitions: the rest of their cells may hold data."""
+    sent = {id(definition) for definition in definitions}
+    names = [name for name, value in list(notebook.namespace.items()) if id(value) in sent]
+    sources = {}
+    for name in names:
+        found = (_defined_in(cell).get(name) for cell in reversed(notebook.history) if name in cell)
+        if source := next(filter(None, found), None):
+            sources[name] = source
+    return sources
+
+
+@functools.lru_cache(maxsize=64)
+def _defined_in(cell: str) -> dict[str, str]:
+    try:
+        statements = ast.parse(cell).body
+    except (SyntaxError, ValueError):
+        return {}
+    lines, found = cell.split("\n"), {}
+    for node in statements:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
+            found[ast.unparse(node.targets[0])] = ast.unparse(node)
+    return found

@@ -1,0 +1,104 @@
+"""What the cores of a run have sent that is worth keeping: results, and word of checkpoints."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tpu_magic.protocol import events as e
+from tpu_magic.record.results import Results
+from tpu_magic.transfer.to_cores.pack import Inputs
+from tpu_magic.transfer.to_notebook.manifest import Manifest
+
+
+class ResultCollector:
+    """Collects it over all attempts, and chooses at the end."""
+
+    def __init__(self, folder: Path, mask: Callable[[str], str]) -> None:
+        self._folder, self._mask = folder, mask
+        # By file.
+        self._secrets: dict[str, dict[Any, bytes]] = {}
+        self._without_weights: Manifest | None = None
+        self._of_checkpoint: Manifest | None = None
+        # The newest that the run has written or resumed from, and what tells it from the one before.
+        self.checkpoint: Path | None = None
+        self.progress: str | None = None
+        self.manifest: Manifest | None = None
+        # Of the attempts that were retried, the one that got furthest.
+        self._earlier = Manifest()
+        self.is_from_an_earlier_attempt = False
+        # On kept cores, by the number of a node.
+        self.keys: dict[int, int] = {}
+        self.start_attempt()
+
+    def start_attempt(self) -> None:
+        if last := self.manifest:
+            # What lies in memory has gone with its attempt.
+            in_memory = [entry for entry in last.entries if entry.place == "memory"]
+            if last.has_model and last.step > self._earlier.step and not Manifest(in_memory).has_model:
+                last, self._earlier = self._earlier, last
+            with contextlib.suppress(OSError):
+                (self._folder / last.file).unlink()
+        self.manifest = None
+        self.steps_at_checkpoint = 0
+        self.adaptations: dict[str, None] = {}
+        self._checksums: dict[str, set[int]] = {}
+        # About a resume that no step followed.
+        self.nothing_left: e.NothingLeft | None = None
+
+    @property
+    def has_all(self) -> bool:
+        return self.manifest is not None and self.manifest.is_complete
+
+    def differs_between_cores(self, name: str) -> bool:
+        return len(self._checksums.get(name, ())) > 1
+
+    def absorb(self, event: e.Event) -> None:
+        if isinstance(event, e.ResultsWritten):
+            self.keys.update(event.keys)
+            self._secrets[event.manifest["file"]] = event.secrets
+        match event:
+            case e.ResultsWritten(lacks_weights=True):
+                self._without_weights = Manifest.from_json(event.manifest)
+            case e.ResultsWritten() if not self.has_all:
+                self.manifest = Manifest.from_json(event.manifest)
+            case e.Adapted():
+                self.adaptations[event.what] = None
+            case e.Spawned():
+                self._checksums.clear()
+            case e.ResultsSampled():
+                for name, checksum in event.checksums.items():
+                    self._checksums.setdefault(name, set()).add(checksum)
+            case e.NothingLeft() if event.has_optimizer or not self.nothing_left:
+                self.nothing_left = event
+            case e.Checkpointed():
+                self.checkpoint, self.progress = Path(event.path), event.progress
+                self.steps_at_checkpoint = event.own_steps
+                if self._without_weights:
+                    self._of_checkpoint = replace(self._without_weights, checkpoint=event.path, step=event.series_steps)
+                    with contextlib.suppress(OSError):  # now, in case the kernel dies
+                        Results(self._folder, self._of_checkpoint).save(self._mask)
+
+    def results(
+        self, inputs: Inputs, shared: Callable[[int], Any], memory: BinaryIO | None, *, succeeded: bool
+    ) -> Results:
+        """Those of the last attempt. If that failed, those of the last checkpoint or of an attempt that got further."""
+        manifest = self.manifest or Manifest()
+        if not succeeded and not manifest.has_model and self._of_checkpoint and self._of_checkpoint.has_model:
+            manifest = self._of_checkpoint
+        has_got_less_far = self.checkpoint is None and manifest.step < self._earlier.step
+        if not succeeded and self._earlier.has_model and (has_got_less_far or not manifest.has_model):
+            manifest, self.is_from_an_earlier_attempt, memory = self._earlier, True, None
+        results = Results(self._folder, manifest, memory)
+        results.secrets = self._secrets.get(manifest.file, {})
+        if numbers := manifest.numbers():
+            nodes = inputs.nodes() | {number: shared(key) for number, key in self.keys.items()}
+            results.originals.update({number: nodes[number] for number in numbers if nodes.get(number) is not None})
+        results.remove_other_files()
+        if manifest.entries:
+            try:
+                results.save(self._mask)
+            except OSError as error:
+                manifest.disk_trouble = manifest.disk_trouble or str(error.strerror)
+        return results

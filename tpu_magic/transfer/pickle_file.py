@@ -1,0 +1,139 @@
+"""A memory file of pickles whose large buffers lie beside them, ready to be mapped."""
+
+import mmap
+import os
+import pickle
+import struct
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_magic.machine.memory import address_of, copied_pages
+
+# Smaller buffers are cheaper to copy than to give pages of their own.
+LARGE_BUFFER = 64 * 1024
+# Interrupt gets through between two writes.
+_PIECE = 64 * 2**20
+_TRAILER = struct.Struct("Q")
+
+
+class TooLarge(Exception):
+    """The pickle has outgrown its budget."""
+
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+@dataclass
+class PickleTarget:
+    """A pickler's target. It refuses before it grows past `budget`, and copies no large buffer."""
+
+    budget: float = float("inf")
+    # How many copies of the stream will exist; a large buffer exists once.
+    copies: int = 1
+    cost: int = 0
+    stream: list[bytes] = field(default_factory=list)
+    buffers: list[memoryview] = field(default_factory=list)
+
+    def check(self, extra: int) -> None:
+        if self.cost + extra > self.budget:
+            raise TooLarge(self.cost + extra)
+
+    def write(self, data: Any) -> None:
+        self._charge(memoryview(data).nbytes * self.copies)
+        self.stream.append(bytes(data))
+
+    def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """The pickler's buffer_callback: true leaves the buffer in the stream."""
+        raw = buffer.raw()
+        if raw.nbytes < LARGE_BUFFER:
+            return True
+        self._charge(raw.nbytes)
+        self.buffers.append(raw)
+        return False
+
+    def _charge(self, size: int) -> None:
+        self.check(size)
+        self.cost += size
+
+
+def write_pickle_file(fd: int, entries: Mapping[str, PickleTarget], note: Any = None) -> None:
+    """Fills an empty file."""
+    position = 0
+    written_at: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def put(*parts: bytes | memoryview) -> tuple[int, int]:
+        nonlocal position
+        start = position = -(-position // mmap.PAGESIZE) * mmap.PAGESIZE
+        for part in parts:
+            data = memoryview(part)
+            while data:
+                written = os.pwrite(fd, data[:_PIECE], position)
+                position, data = position + written, data[written:]
+        return start, position
+
+    def put_once(buffer: memoryview) -> tuple[int, int]:
+        if (key := (address_of(buffer), len(buffer))) not in written_at:
+            written_at[key] = put(buffer)
+        return written_at[key]
+
+    index = {name: (put(*p.stream), [put_once(buffer) for buffer in p.buffers]) for name, p in entries.items()}
+    start, end = put(pickle.dumps((index, note)))
+    os.pwrite(fd, _TRAILER.pack(start), end)
+
+
+class PickleFile:
+    """Maps one privately: all readers share the pages, and one that writes to a page gets its own."""
+
+    def __init__(self, fd: int) -> None:
+        self._index: dict[str, tuple[tuple[int, int], list[tuple[int, int]]]] = {}
+        self._view = memoryview(b"")
+        self.note: Any = None
+        if os.fstat(fd).st_size:
+            self._file = open(os.dup(fd), "rb", buffering=0)
+            weakref.finalize(self, self._file.close).atexit = False
+            self._view = view = memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE))
+            (start,) = _TRAILER.unpack(view[-_TRAILER.size :])
+            self._index, self.note = pickle.loads(view[start : -_TRAILER.size])
+
+    def names(self) -> list[str]:
+        return list(self._index)
+
+    def stream(self, name: str) -> bytes:
+        return bytes(self._view[slice(*self._index[name][0])])
+
+    def buffers(self, name: str) -> Iterator[memoryview]:
+        return (self._view[start:end] for start, end in self._index[name][1])
+
+    def copies(self, name: str) -> list[bytearray]:
+        """The buffers in ordinary memory, which outlives the mapping."""
+        return [bytearray(buffer) for buffer in self.buffers(name)]
+
+    def is_written(self, buffer: memoryview) -> bool | None:
+        """Whether this process has changed it; None if it does not lie in this parcel."""
+        view, page_size = self._view, mmap.PAGESIZE
+        if not view or not 0 <= (start := address_of(buffer) - address_of(view)) < len(view):
+            return None
+        first, count = start // page_size, -(-(start % page_size + len(buffer)) // page_size)
+        try:  # only a page that has been copied for us can differ, and the system knows which those are
+            suspects = copied_pages(address_of(view) + first * page_size, count)
+        except OSError:
+            suspects = range(count)
+        offsets = ((first + int(page)) * page_size for page in suspects)
+        return any(os.pread(self._file.fileno(), page_size, at) != bytes(view[at : at + page_size]) for at in offsets)
+
+    def release(self) -> bool:
+        """Unmaps it unless one of its buffers is still in use, and returns whether it has."""
+        if not self._view:
+            return True
+        mapping: Any = self._view.obj
+        self._view.release()
+        try:
+            mapping.close()
+        except BufferError:
+            self._view = memoryview(mapping)
+            return False
+        self._file.close()
+        self._view, self._index, self.note = memoryview(b""), {}, None
+        return True

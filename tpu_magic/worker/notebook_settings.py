@@ -1,0 +1,130 @@
+"""Gives a worker the notebook's surroundings: at the job's start, and on kept cores what has changed since.
+
+Gives a job the notebook's environment.
+Divides the host's CPUs among the cores.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from tpu_magic.patching import CALLER, OPTIONAL, wrap
+from tpu_magic.protocol.frames import is_library
+from tpu_magic.protocol.job import Job, ProcessChanges, Program
+from tpu_magic.transfer.to_cores.process_state import restore_random_states
+from tpu_magic.worker.reporting.tracker_calls import forward_wandb
+
+_LONGEST_SOCKET_PATH = 107
+
+
+def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str]) -> None:
+    """`withheld` are the notebook's variables that would break the runtime's start.
+
+    The runtime does not find them. The user's code can still read or remove one by its name, as TPU tutorials do.
+    """
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+    if not withheld:
+        return
+
+    class Environment(os._Environ):
+        """Has the withheld variables for the user's code alone."""
+
+        def __getitem__(self, name: str) -> str:
+            try:
+                return super().__getitem__(name)
+            except KeyError:
+                if name in withheld and not is_library(sys._getframe(1).f_code.co_filename):
+                    return withheld[name]
+                raise
+
+        def __delitem__(self, name: str) -> None:
+            if name in self or name not in withheld:
+                super().__delitem__(name)
+
+        def pop(self, name: str, /, *default: object, **keyword: object) -> object:  # type: ignore[override]
+            if name in withheld and name not in self:
+                return withheld[name]
+            return super().pop(name, *default, **keyword)
+
+    os.environ.__class__ = Environment
+
+
+def use_temp_folder(folder: str) -> Callable[[], None]:
+    """For whatever gets a random name, until what this returns is called."""
+    tempfile.tempdir = None
+
+    def choose(usual: Callable[[], str]) -> str:
+        # Code that asks for the folder itself means the one that the notebook has too.
+        makes_a_name = sys._getframe(CALLER).f_globals.get("__name__") in ("tempfile", "multiprocessing.util")
+        return folder if makes_a_name and usual() == os.path.dirname(folder) else usual()
+
+    return wrap("tempfile:gettempdir", choose, OPTIONAL)
+
+
+def shorten_socket_paths() -> None:
+    """Loader workers pass tensors through a socket in the temporary folder, and a socket's path is limited."""
+
+    def choose(usual: Callable[[str], str], family: str) -> str:
+        address = usual(family)
+        if family != "AF_UNIX" or len(os.fsencode(address)) <= _LONGEST_SOCKET_PATH:
+            return address
+        folder, name = os.path.split(address)
+        return f"/proc/{os.getpid()}/fd/{_opened(folder)}/{name}"
+
+    wrap("multiprocessing.connection:arbitrary_address", choose, OPTIONAL)
+
+
+@functools.cache
+def _opened(folder: str) -> int:
+    return os.open(folder, os.O_PATH)
+
+
+def become_the_notebook(job: Job, program: Program) -> None:
+    # If RAM runs out faster than the guard can act, the system should take a core and not the kernel.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    adopt_environment(job.environment, job.withheld)
+    if "inline" in os.environ.get("MPLBACKEND", ""):
+        os.environ["MPLBACKEND"] = "module://tpu_magic.worker.reporting.matplotlib_backend"
+        if matplotlib := sys.modules.get("matplotlib"):
+            matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
+    sys.path[:] = []
+    sys.argv[:] = program.argv or [""]
+    follow_the_notebook(ProcessChanges(job.directory, job.path, process_state=job.process_state, is_reseeded=True))
+
+
+def follow_the_notebook(changes: ProcessChanges) -> None:
+    """What the notebook has not changed stays as the cells on kept cores have left it."""
+    if changes.directory is not None:
+        os.chdir(changes.directory)
+    if changes.path is not None:
+        sys.path[:] = [*(entry for entry in sys.path if entry not in changes.path), *changes.path]
+    for name, value in changes.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    importlib.invalidate_caches()
+    if changes.process_state:
+        process_state = pickle.loads(changes.process_state)
+        process_state.apply_to_process()
+        if changes.is_reseeded:
+            restore_random_states(process_state.random_states)
+        if process_state.has_wandb_run:
+            forward_wandb()
+
+
+def share_cpu_threads(cores: int) -> None:
+    """Each core would otherwise take a pool for the whole machine. The user's own choice wins."""
+    if cores > 1 and not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // cores))
