@@ -92,7 +92,7 @@ def _setup(parsed: argparse.Namespace) -> int:
 
 def _run(parsed: argparse.Namespace) -> int:
     from tpu_magic.run.request import Notebook, check_sendable, script_request
-    from tpu_magic.run.runner import Runner
+    from tpu_magic.run.runner import Frontend, Runner
     from tpu_magic.run.session import current_session
     from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
@@ -103,7 +103,7 @@ def _run(parsed: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # standard output is the script's
         options = SetupOptions(parsed.device, parsed.cores, no_install=True, ray=parsed.ray, hosts=parsed.hosts)
         Setup(current_session(), options, Checklist()).run()
-    runner = Runner(current_session(), request, lambda: PlainScreen("stderr"))
+    runner = Runner(current_session(), request, Frontend(request.notebook, lambda: PlainScreen("stderr")))
     try:
         runner.execute()
     except DiagnosedError as error:

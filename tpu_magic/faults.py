@@ -13,27 +13,36 @@ Result = TypeVar("Result")
 
 
 class FaultGuard:
-    """Each activity has a fuse. Its first fault is logged, and `on_fault` gets a notice and the traceback."""
+    """Turns an activity off at its first fault, which is logged. `on_fault` gets a notice and the traceback.
 
-    def __init__(self, on_fault: Callable[[str, str], None]) -> None:
-        self._on_fault = on_fault
+    Exceptions of the classes `intended` are no faults: a check raises them to end the run.
+    """
+
+    def __init__(self, on_fault: Callable[[str, str], None], intended: tuple[type[Exception], ...] = ()) -> None:
+        self._on_fault, self._intended = on_fault, intended
         self.turned_off: set[str] = set()
 
     def call(self, activity: str, action: Callable[..., Result], *args: Any) -> Result | None:
         """Does nothing once the activity has had a fault."""
-        if activity not in self.turned_off:
-            with self.surviving(activity, "that is turned off, and the run goes on"):
-                return action(*args)
-        return None
+        try:
+            return None if activity in self.turned_off else action(*args)
+        except Exception as error:
+            self._note(activity, "that is turned off, and the run goes on", error)
+            return None
 
     @contextlib.contextmanager
-    def surviving(self, activity: str, effect: str = "the run goes on") -> Iterator[None]:
-        """For what must be tried again all the same."""
+    def surviving(self, activity: str) -> Iterator[None]:
+        """Guards a block that must be tried again, also after a fault."""
         try:
             yield
         except Exception as error:
-            if activity not in self.turned_off:
-                self.turned_off.add(activity)
-                notice = f"tpu_magic had a fault while {activity}; {effect}. {type(error).__name__}: {error}"
-                log.exception(notice)
-                self._on_fault(notice, traceback.format_exc())
+            self._note(activity, "the run goes on", error)
+
+    def _note(self, activity: str, effect: str, error: Exception) -> None:
+        if isinstance(error, self._intended):
+            raise error
+        if activity not in self.turned_off:
+            self.turned_off.add(activity)
+            notice = f"tpu_magic had a fault while {activity}; {effect}. {type(error).__name__}: {error}"
+            log.exception(notice)
+            self._on_fault(notice, traceback.format_exc())

@@ -23,7 +23,7 @@ def start(tmp_path_factory):
     profile, tag = TorchTpuProfile() if HAS_TORCH_TPU else XlaProfile(), uuid.uuid4().hex
     host, folder = LocalHost(profile), str(tmp_path_factory.mktemp("job"))
 
-    def launch(mode, layout):
+    def start_group(mode, layout):
         job = Job(mode, layout, folder, sys.path, profile.environment(clean_environment(**{TAG: tag}), layout))
         output = {}
 
@@ -31,18 +31,19 @@ def start(tmp_path_factory):
             for rank, data in decision.output:
                 output[rank] = output.get(rank, b"") + data
 
-        return CoreGroup(host, job, note), output
+        group = CoreGroup(host, job)
+        return group, group.opened(note), output
 
-    yield launch
+    yield start_group
     assert [process.ppid() for process in tagged(tag)] == [os.getpid()]  # only the launcher
     host.close()
     assert tagged(tag) == []
 
 
-def run(launch, source, is_last=False):
+def run(group, source, is_last=False):
     cell = Cell(Program("<cell>", source), Sources({"<cell>": ("Cell", source)}), is_last=is_last)
     with open(memory_file("inputs"), "rb") as inputs:
-        return launch.run(cell, inputs, Monitor(launch.job, cell, RunOptions(), launch.job.clock()), lambda: 0)
+        return group.run(cell, inputs, Monitor(group.job, cell, RunOptions(), group.job.clock()), lambda: 0)
 
 
 @pytest.mark.parametrize(
@@ -55,20 +56,20 @@ def run(launch, source, is_last=False):
     ],
 )
 def test_a_second_cell_finds_each_cores_own_variables(start, mode, layout, expected):
-    launch, output = start(mode, layout)
-    with launch:
-        first = run(launch, "import torch\nmine = torch.tensor(tpu.rank + 1.0).to(tpu.device)")
-        assert (first.status, launch.state) == ("succeeded", "idle")
-        second = run(launch, "print(tpu.gather(mine.item()))", is_last=True)
+    group, opened, output = start(mode, layout)
+    with opened:
+        first = run(group, "import torch\nmine = torch.tensor(tpu.rank + 1.0).to(tpu.device)")
+        assert (first.status, group.state) == ("succeeded", "idle")
+        second = run(group, "print(tpu.gather(mine.item()))", is_last=True)
         assert second.status == "succeeded", second.diagnosis
     last_lines = {rank: data.splitlines(keepends=True)[-1] for rank, data in output.items()}
-    assert (last_lines, launch.state) == (expected, "stopped")
+    assert (last_lines, group.state) == (expected, "stopped")
 
 
-def test_a_failure_breaks_the_launch(start):
-    launch, _ = start("cores", Layout("cpu", 2))
-    with launch:
-        cause = run(launch, "1 / (1 - tpu.rank)\ntpu.gather(0)").diagnosis
-        assert (cause.code, cause.cores, launch.state) == ("user-error", [1], "broken")
+def test_a_failure_breaks_the_group(start):
+    group, opened, _ = start("cores", Layout("cpu", 2))
+    with opened:
+        cause = run(group, "1 / (1 - tpu.rank)\ntpu.gather(0)").diagnosis
+        assert (cause.code, cause.cores, group.state) == ("user-error", [1], "broken")
         with pytest.raises(RuntimeError, match="broken cannot submit"):
-            run(launch, "pass")
+            run(group, "pass")

@@ -123,6 +123,7 @@ def test_a_cell_can_read_and_remove_variables_that_the_runtime_must_not_see(kern
     kernel.run(f"""%%tpu_train {flags}
 import subprocess, torch_xla.utils.utils as xu
 hidden = [xu.getenv_as("TPU_PROCESS_ADDRESSES", str), subprocess.getoutput("echo $TPU_PROCESS_ADDRESSES")]
+assert "XRT_TPU_CONFIG" in os.environ and os.environ.get("XRT_TPU_CONFIG") == os.getenv("XRT_TPU_CONFIG") == "old"
 seen = [os.environ["XRT_TPU_CONFIG"], os.environ.pop("TPU_PROCESS_ADDRESSES")]
 del os.environ["CLOUD_TPU_TASK_ID"]
 own = os.environ.setdefault("TPU_VISIBLE_CHIPS", "new")

@@ -19,10 +19,9 @@ from tpu_magic.machine.holders import node_held_by
 from tpu_magic.options import RunOptions, SetupOptions
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.record.index import RunIndex
-from tpu_magic.run.call import Frontend
 from tpu_magic.run.reporting.past_runs import show_runs
 from tpu_magic.run.request import Request, check_sendable, script_request
-from tpu_magic.run.runner import Runner
+from tpu_magic.run.runner import Frontend, Runner
 from tpu_magic.run.session import current_session
 from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.setup import Setup, prove
@@ -131,11 +130,11 @@ class MagicCommands:
     def _run(self, request: Request) -> None:
         check_sendable(request)
         request.options = heeding_pdb(self._shell, request.options)
-        with self.place() as place:
-            Runner(self._session, request, place.open_screen, place.offer_button).execute()
+        with self.frontend() as frontend:
+            Runner(self._session, request, frontend).execute()
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Frontend]:
+    def frontend(self) -> Iterator[Frontend]:
         """For one run or map, once the session is set up."""
         with self._session.exclusively(RunError):
             if not self._session.is_set_up:

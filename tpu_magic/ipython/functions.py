@@ -11,10 +11,10 @@ from tpu_magic.errors import RunError, interrupt_told_briefly
 from tpu_magic.ipython.magics import commands_of
 from tpu_magic.ipython.post_mortem import heeding_pdb
 from tpu_magic.options import options_from_keywords
-from tpu_magic.run.call import Frontend, call_request, check_function, outcome_of
+from tpu_magic.run.call import call_request, check_function, outcome_of
 from tpu_magic.run.map import Mapper
 from tpu_magic.run.request import Notebook
-from tpu_magic.run.runner import Runner
+from tpu_magic.run.runner import Frontend, Runner
 from tpu_magic.run.session import current_session
 from tpu_magic.setup.setup import Setup
 from tpu_magic.views.checklist import Checklist
@@ -43,7 +43,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], flags: dict[str, A
     arguments = {f"_argument_{number}": value for number, value in enumerate(args, 1)}
     with _frontend() as frontend:
         request = call_request(function, arguments, options, frontend.notebook)
-        outcome = outcome_of(Runner(current_session(), request, frontend.open_screen, frontend.offer_button))
+        outcome = outcome_of(Runner(current_session(), request, frontend))
     if outcome.error:
         raise outcome.error
     return outcome.value

@@ -1,11 +1,12 @@
-"""The layout of the board: counters in shared memory, with a slot for each core and a last one for the body.
+"""Lays out the counters: integers in shared memory, with one slot for each core and a last one for the job process.
 
-They are read and written without a system call, so neither the kernel nor a core can block the other.
+They are read and written without a system call, so neither the kernel nor a core can block the other. Each slot has
+four blocks, by who writes them and why. `run/stopping/__init__.py` explains the commands and acknowledgements.
 """
 
 from enum import IntEnum
 
-# Plain integers, not an enum: the hooks index with them at every step.
+# Progress, which the core writes. These are plain integers, not an enum, since the hooks index with them at every step.
 (
     PID,
     THREAD_ID,  # the system's id of the core's thread
@@ -18,7 +19,7 @@ from enum import IntEnum
     CALLS,  # of collectives, as the host has made them
     COLLECTIVES,  # as it has sent them to the device, which a read before the sync does twice
     RERUNS,  # how many of those were second runs
-    DOUBTS,  # syncs that may have dropped a collective, so that the ledger may be wrong
+    DOUBTS,  # syncs that may have dropped a collective, so that the collective log may be wrong
     BACKGROUND_BYTES,  # printed by threads that the core does not wait for
     REPEATED_BYTES,  # printed by the core, as it has just before
     FRESH_BYTES,  # the rest of what the core's Python code has printed
@@ -38,28 +39,38 @@ from enum import IntEnum
     STARTED_NS,
     DATA_NS,
     OWN_STEP_NS,  # a typical step, less the time spent waiting for the device and for other cores
-    HAS_PROGRAM,  # whether it can give results
     IN_STEP,  # inside optimizer.step(), where the weights are half old and half new
     SERIES,  # of checkpoints, from 1; 0 until a resume
     SERIES_SITE,
     FITS,  # calls of a framework's Trainer
     OUT_OF_TIME,  # the last checkpoint that fits in --time-limit is written
     WRITING,  # a checkpoint, on another thread
-    POSTED,  # one more than the step whose shards are in this core's mailbox
+) = range(37)
+
+# Commands, which the kernel writes.
+(
+    COMMAND,  # HOLD, UNWIND or RESYNC
+    STOP_AT,  # the step after which all cores follow the command; 0 while that is being decided
+    BARRED_CALL,  # the collective that kept cores do not make, so that they stay in step; or UNDECIDED
+    SEND_RESULTS,  # SEND_SHARDS or SEND_ALL, which the core turns into SENT
+    ANSWERS,  # counts the lines that the kernel has given to the debugger
+    EXAMINE,  # counts its requests for a debugger on the last exception
+) = range(37, 43)
+
+# Acknowledgements, with which the core says what it can do and what it has done.
+(
+    HAS_PROGRAM,  # whether it can send results
+    STAYS,  # its process outlives the cell
     HELD,
     UNWINDING,
-    HAS_WEIGHTS,  # in a rescue: its device has finished the last step
-    STAYS,  # its process outlives the cell
     TORN,  # an exception has ended a collective on the host half way
+    HAS_WEIGHTS,  # in a rescue: its device has finished the last step
+    POSTED,  # one more than the step whose shards are in this core's mailbox
     PAUSED,  # in the debugger
-    ANSWERS,  # the kernel counts the lines that it has given to the debugger
-    EXAMINE,  # the kernel counts its requests for a debugger on the last exception
-    # The kernel writes these four, to end a run.
-    COMMAND,
-    STOP_AT,  # the step after which all cores follow the order; 0 while that is being decided
-    BARRED_CALL,  # the collective that kept cores do not make, so that they stay in step; or UNDECIDED
-    SEND_RESULTS,
-    # The rest is written by the process's agent thread.
+) = range(43, 51)
+
+# Measurements, which the process's heartbeat thread writes.
+(
     HEARTBEAT,
     UNFINISHED,  # a thread that holds up the exit is writing a file
     GRAPHS,  # that have ended while the host stood still
@@ -69,9 +80,10 @@ from enum import IntEnum
     CACHE_HITS,
     HBM_USED,
     HBM_LIMIT,
-    COLLECTIVE_LOG,  # a ring of the ids of the latest collectives sent to the device
-) = range(61)
+) = range(51, 60)
 
+# After those, the core keeps a ring of the ids of the latest collectives that it has sent to the device.
+COLLECTIVE_LOG = 60
 # A TPU core can trace 32 steps ahead of its device, and a sharded step makes many calls.
 COLLECTIVE_LOG_LENGTH = 4096
 SLOT_WORDS = COLLECTIVE_LOG + COLLECTIVE_LOG_LENGTH

@@ -1,5 +1,6 @@
 """What the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from tpu_magic.protocol.frames import Sources
 from tpu_magic.units import counted
 
 RETURN_VALUE = "return_value"
+_CHECKPOINTING = re.compile(r"checkpoint|\.epochs\(|Trainer")
 Mode = Literal["single", "cores", "once", "spmd"]
 # In these, one process on each host drives all of its chips.
 ONE_PROGRAM = ("single", "spmd")
@@ -245,3 +247,7 @@ class Cell:
     @property
     def device_seed(self) -> int | None:
         return self.notebook_seed if self.seed is None else self.seed
+
+    @property
+    def mentions_checkpoints(self) -> bool:
+        return any(_CHECKPOINTING.search(source) for _, source in self.sources.cells.values())

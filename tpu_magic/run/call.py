@@ -3,8 +3,7 @@
 import ast
 import contextlib
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tpu_magic.diagnosis.catalogue import finding
@@ -14,19 +13,9 @@ from tpu_magic.protocol.job import RETURN_VALUE, Program
 from tpu_magic.run.request import Notebook, Request, check_sendable
 from tpu_magic.run.runner import Runner
 from tpu_magic.transfer.secret_search import find_secrets
-from tpu_magic.views.screen import Screen
 
 # Frames of such a file are a library's, and so are left out of tracebacks.
 _FILENAME = "<string> tpu_magic.call"
-
-
-@dataclass(frozen=True)
-class Frontend:
-    """Where a run is started from, and shown."""
-
-    notebook: Notebook
-    open_screen: Callable[[], Screen]
-    offer_button: Callable[[str], None] | None = None
 
 
 class Outcome(NamedTuple):

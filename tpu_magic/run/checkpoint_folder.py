@@ -16,6 +16,7 @@ from tpu_magic.machine.files import make_private_folder, remove_least_used
 from tpu_magic.machine.platform import home, make_home_folder
 from tpu_magic.machine.processes import identity, is_alive
 from tpu_magic.options import RunOptions
+from tpu_magic.protocol.job import CheckpointRules
 
 
 def named_folder(name: str) -> Path:
@@ -117,6 +118,13 @@ def resume_hint(options: RunOptions, newest: Path | None) -> str:
     flags += " without --resume-from" if options.resume_from else ""
     how = f"Running the cell again{flags} resumes from it." if options.name else "With --name, a new run would resume."
     return f"The last checkpoint is {newest}. {how}"
+
+
+def checkpoint_rules(options: RunOptions, folder: Path, resume_from: str) -> CheckpointRules:
+    is_retried = options.retries or options.on_hang == "retry"
+    are_asked_for = bool(options.name or resume_from or is_retried or options.time_limit)
+    of_others = frozenset(map(str, all_checkpoints(folder)))
+    return CheckpointRules(str(folder), resume_from, of_others, are_asked_for, options.resume_anyway)
 
 
 def compile_cache(limit: int) -> str:

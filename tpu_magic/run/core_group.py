@@ -10,7 +10,8 @@ starting ──> idle <──> running ──> broken
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal
 
 from tpu_magic.hosts.host import Host
@@ -38,7 +39,7 @@ _TICK_FOR_EACH_CORE = 0.002
 
 def after(state: State, change: Change) -> State:
     if change not in TRANSITIONS[state]:
-        raise RuntimeError(f"a launch that is {state} cannot {change}")
+        raise RuntimeError(f"a group of cores that is {state} cannot {change}")
     return TRANSITIONS[state][change]
 
 
@@ -47,13 +48,11 @@ def usual_tick(layout: Layout) -> float:
 
 
 class CoreGroup:
-    """Carries reports from the Host to the Monitor, and decisions to `show`.
+    """Starts a job's cores, runs cells on them under a Monitor, and stops them."""
 
-    Leaving its block stops the cores, unless they are to be kept and are at rest. It can then be entered again.
-    """
-
-    def __init__(self, host: Host, job: Job, show: Callable[[Decision], None], *, keeps: bool = False) -> None:
-        self.host, self.job, self.show, self._keeps = host, job, show, keeps
+    def __init__(self, host: Host, job: Job, *, keeps: bool = False) -> None:
+        self.host, self.job, self._keeps = host, job, keeps
+        self._show: Callable[[Decision], None] = _ignore
         self.state: State = "starting"
         self.monitor: Monitor | None = None
         # By slot, for the cores that are through with the cell and wait for the next.
@@ -61,11 +60,24 @@ class CoreGroup:
         # The first, for kept cores: it may come between a cell's end and the next.
         self.death: e.Death | None = None
 
-    def __enter__(self) -> CoreGroup:
+    @contextlib.contextmanager
+    def opened(self, show: Callable[[Decision], None]) -> Iterator[None]:
+        """Starts the cores if they are new. Inside the block, `show` gets each of the Monitor's decisions.
+
+        Leaving the block stops the cores, unless they are to be kept and are at rest.
+        """
         if self.state == "starting":
             self.host.start(self.job)
             self.state = after(self.state, "start")
-        return self
+        self._show, is_kept = show, False
+        try:
+            yield
+            is_kept = self._keeps and self.is_at_rest
+        finally:
+            self._show = _ignore  # or kept cores would keep this run's inputs alive
+            report = self._poll(0) if is_kept else self.stop()
+            if self.monitor:
+                show(self.monitor.wind_down(report, final=True))
 
     @property
     def has_all_endings(self) -> bool:
@@ -102,14 +114,14 @@ class CoreGroup:
             tick = _QUICK_TICK if is_in_demand() else _CALM_TICK if decision.is_calm else usual_tick(self.job.layout)
             report = self._poll(0 if is_urgent else tick, exact_ram=decision.wants == "exact RAM")
             decision = monitor.update(report, self.job.clock(), pressed(), bool(interrupted()))
-            self.show(decision)
+            self._show(decision)
         self.state = after(self.state, "break" if decision.ending.diagnosis else "finish")
         return decision.ending
 
     def listen(self, timeout: float) -> None:
         """After a cell's ending, for a rescue or the debugger."""
         assert self.monitor
-        self.show(self.monitor.wind_down(self._poll(timeout), final=False))
+        self._show(self.monitor.wind_down(self._poll(timeout), final=False))
 
     def look(self) -> Report:
         """Between two cells."""
@@ -126,10 +138,9 @@ class CoreGroup:
         self.report = self.host.stop(is_clean=is_clean)
         return self.report
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        report = self._poll(0) if self._keeps and self.is_at_rest and not kind else self.stop()
-        if self.monitor:
-            self.show(self.monitor.wind_down(report, final=True))
+
+def _ignore(_: Decision) -> None:
+    pass
 
 
 def _death_in(report: Report) -> e.Death | None:

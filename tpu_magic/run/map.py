@@ -29,14 +29,14 @@ from tpu_magic.protocol.outcome import Button
 from tpu_magic.record.results import Results
 from tpu_magic.record.store import ITEMS, RESULTS, Record, read_record, run_directories
 from tpu_magic.record.writer import Recorder
-from tpu_magic.run.call import Frontend, Outcome, call_request, outcome_of
+from tpu_magic.run.call import Outcome, call_request, outcome_of
 from tpu_magic.run.checkpoint_folder import resume_source
-from tpu_magic.run.core_source import MapSlot
+from tpu_magic.run.core_source import MapSlot, MapSource
 from tpu_magic.run.reporting.description import describe_request
 from tpu_magic.run.reporting.trackers import check_trackers
 from tpu_magic.run.request import PackedCell, Request, make_job, pack
 from tpu_magic.run.results.summary import restore_command
-from tpu_magic.run.runner import Runner, new_run
+from tpu_magic.run.runner import Frontend, Runner, new_run
 from tpu_magic.run.session import Session
 from tpu_magic.views.scene import Heading, Item, Scene
 from tpu_magic.views.screen import Screen
@@ -109,7 +109,8 @@ class Mapper:
             def interrupted() -> int:
                 return interrupts() + session.wants_stop + self._clicks
 
-            hosts = session.split(make_job(request, packed_cell, single, session.profile), count, interrupted)
+            job = make_job(request, packed_cell, single, session.profile, session.limits, session.clock)
+            hosts = session.split(job, count, interrupted)
             for host in hosts:
                 stack.callback(host.close)
             shared = (count, single, packed_cell, inputs, deadline, interrupted, self._run.directory / ITEMS)
@@ -186,7 +187,8 @@ class Mapper:
         options = replace(options, name=name, out=[], cores=None, resume_from=_own_source(options, name))
         request = call_request(self._function, {f"_item_{item.index}": value}, options, self._frontend.notebook)
         request.label, request.item = f"{request.label}, item {item.index}", item.index
-        return Runner(self._session, request, lambda: _ItemScreen(item, self._shown), map_slot=map_slot)
+        frontend = Frontend(self._frontend.notebook, lambda: _ItemScreen(item, self._shown))
+        return Runner(self._session, request, frontend, MapSource(self._session, request, map_slot))
 
     def _values_or_error(self) -> list[Any]:
         is_late = self._options.time_limit and not (self._clicks or self._session.wants_stop)

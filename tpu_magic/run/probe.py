@@ -36,7 +36,8 @@ def prove(
             on_passed(names[passed], time.monotonic() - since)
             passed, since = passed + 1, time.monotonic()
 
-    with open(memory_file("inputs"), "rb") as inputs, CoreGroup(host, job, tick_off) as group:
+    group = CoreGroup(host, job)
+    with open(memory_file("inputs"), "rb") as inputs, group.opened(tick_off):
         monitor = Monitor(job, cell, RunOptions(hang_timeout=job.limits.startup), job.clock())
         ending = group.run(cell, inputs, monitor, interrupted)
     if (cause := ending.diagnosis) and not interrupted():

@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import tokenize
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -19,13 +20,17 @@ from typing import Any, BinaryIO, cast
 from tpu_magic.backends.profile import Profile
 from tpu_magic.errors import BadUsage
 from tpu_magic.install.preload import worth_preloading
+from tpu_magic.limits import Limits
 from tpu_magic.machine.memory import MemoryGauge
 from tpu_magic.machine.platform import detect_platform
 from tpu_magic.masking import secret_arguments
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.frames import Sources
-from tpu_magic.protocol.job import Cell, Job, Layout, Mode, Program, ResultRules
+from tpu_magic.protocol.job import Cell, CheckpointRules, Job, KeptUpdate, Layout, Mode, Program, ResultRules
+from tpu_magic.protocol.outcome import Run
+from tpu_magic.record.store import RESULTS
 from tpu_magic.run import platform_secrets
+from tpu_magic.run.checkpoint_folder import compile_cache
 from tpu_magic.source.devices import device_names
 from tpu_magic.source.names import Reads, analyse, import_statements
 from tpu_magic.source.usage import Usage
@@ -177,7 +182,17 @@ def pack(request: Request, file: BinaryIO, layout: Layout, known_variables: Know
     return PackedCell(inputs, sources, usage, update, reads.may_assign)
 
 
-def make_cell(request: Request, packed_cell: PackedCell, results: str) -> Cell:
+def make_cell(
+    request: Request,
+    packed_cell: PackedCell,
+    run: Run,
+    checkpoints: CheckpointRules,
+    kept_update: KeptUpdate | None,
+    *,
+    deadline: float | None,
+    can_ask: bool,
+) -> Cell:
+    results = str(run.directory / RESULTS)
     options, is_cell = request.options, request.program.argv is None
     only_in_a_rescue = not (is_cell or options.out or options.also_out)
     names = options.out if is_cell or only_in_a_rescue else options.out or []
@@ -190,6 +205,12 @@ def make_cell(request: Request, packed_cell: PackedCell, results: str) -> Cell:
         request.program,
         packed_cell.sources,
         rules,
+        checkpoints,
+        deadline=deadline,
+        is_last=not (options.keep or kept_update),
+        run_id=run.id,
+        kept_update=kept_update,
+        can_ask=can_ask,
         seed=options.seed,
         notebook_seed=seed,
         seeds_each_core=options.seed_per_core,
@@ -208,9 +229,17 @@ def _may_name_a_file(value: Any) -> bool:
     return issubclass(type(value), PurePath) or (type(value) is str and len(value) < 256)
 
 
-def make_job(request: Request, packed_cell: PackedCell, layout: Layout, profile: Profile) -> Job:
+def make_job(
+    request: Request,
+    packed_cell: PackedCell,
+    layout: Layout,
+    profile: Profile,
+    limits: Limits,
+    clock: Callable[[], float],
+    map_slot: tuple[int, int] | None = None,
+) -> Job:
     """Raises RunError for code that the backend cannot run."""
-    flag = request.options.mode
+    flag, notebook, is_cell = request.options.mode, request.notebook, request.program.argv is None
     profile.check_code(packed_cell.usage, flag)
     mode = profile.mode(packed_cell.usage, os.environ) if flag == "auto" else cast(Mode, flag)
     if mode == "single" and not profile.splits_batches:
@@ -223,9 +252,11 @@ def make_job(request: Request, packed_cell: PackedCell, layout: Layout, profile:
         directory=os.getcwd(),
         path=_import_path(request.program),
         preload=worth_preloading(packed_cell.inputs.references if sets_variables else packed_cell.usage.names),
-        process_state=capture_process_state(request.notebook.history, request.notebook.namespace)
-        if request.program.argv is None
-        else b"",
+        process_state=capture_process_state(notebook.history, notebook.namespace) if is_cell else b"",
+        limits=limits,
+        compile_cache=compile_cache(limits.compile_cache),
+        map_slot=map_slot,
+        clock=clock,
     )
 
 

@@ -32,7 +32,7 @@ from tpu_magic.protocol.outcome import Run
 from tpu_magic.record.index import RunIndex
 from tpu_magic.record.pruning import MOST_RESULTS
 from tpu_magic.run import probe
-from tpu_magic.run.kept_cores import KeptCoresManager
+from tpu_magic.run.kept.cores import KeptCoresManager
 from tpu_magic.run.results.absent import AbsentVariables
 from tpu_magic.views.checklist import Silent
 
@@ -200,9 +200,7 @@ class Session:
         self.wait_for_chips(interrupted)
         if not self.host.warm_for(self.environment()):
             self.prove(interrupted, lambda *_: None)
-        return (
-            [] if interrupted() else self.host.split(self.equip(replace(job, limits=self.limits)), count, interrupted)
-        )
+        return [] if interrupted() else self.host.split(self.equip(job), count, interrupted)
 
     @property
     def is_proven(self) -> bool:

@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from tpu_magic.machine.memory import file_mapped_at
-from tpu_magic.patching import OPTIONAL, substitute
+from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.source.names import global_reads
 from tpu_magic.transfer.moved_modules import current_name
 from tpu_magic.transfer.pickle_file import LARGE_BUFFER, PickleTarget
@@ -34,12 +35,17 @@ def submodules_named(modules: Iterable[Any], words: Iterable[str]) -> list[str]:
     return found
 
 
-# Its own goes through all loaded modules, for each module that each function uses.
-substitute(
-    "cloudpickle.cloudpickle:_find_imported_submodules",
-    lambda _: lambda code, values: [sys.modules[name] for name in submodules_named(values, code.co_names)],
-    OPTIONAL,
-)
+_dumping = threading.local()
+
+
+def _find_submodules(usual: Callable[..., Any], code: CodeType, values: Iterable[Any]) -> Any:
+    """cloudpickle's own search goes through all loaded modules, for each module that each function uses."""
+    if not getattr(_dumping, "is_ours", False):
+        return usual(code, values)
+    return [sys.modules[name] for name in submodules_named(values, code.co_names)]
+
+
+wrap("cloudpickle.cloudpickle:_find_imported_submodules", _find_submodules, OPTIONAL)
 
 
 def supplied(key: Any) -> Any:
@@ -131,7 +137,11 @@ class Pickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
+        _dumping.is_ours = True
+        try:
+            reduced = super().reducer_override(value)
+        finally:
+            _dumping.is_ours = False
         if reduced is NotImplemented or len(reduced) < 3:
             return reduced
         self.definitions.append(value)

@@ -62,7 +62,7 @@ class Tpu:
         core = _core("replicate")
         from tpu_magic.worker.checks.replicas import Replicated
 
-        core.state(Replicated).append(weakref.ref(core.runtime.replicate(model, core.world_size)))
+        core.lasting_state(Replicated).append(weakref.ref(core.runtime.replicate(model, core.world_size)))
         return model
 
     def loader(
@@ -84,7 +84,7 @@ class Tpu:
         core = _core("step")
         from tpu_magic.worker.training.step import Stepper
 
-        core.state(Stepper).step(optimizer, clip)
+        core.lasting_state(Stepper).step(optimizer, clip)
 
     def epochs(
         self,

@@ -1,20 +1,14 @@
-"""Carries out, on a core, the orders with which the kernel ends a run: hold still, unwind, give your results.
+"""Carries out, on a core, the orders with which the kernel ends a run: hold still, unwind, give your results."""
 
-Ends a cell for --time-limit: not at its last checkpoint, but as it sets out to train beyond it.
-"""
-
-import ast
 import contextlib
 import ctypes
 import functools
-import linecache
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn
 
 from tpu_magic.patching import OPTIONAL, substitute
@@ -22,7 +16,6 @@ from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.transfer.models import parameters_of
 from tpu_magic.worker.core import Core, current, local_cores
-from tpu_magic.worker.reporting.exceptions import TimeUp
 from tpu_magic.worker.results import ResultSender, Shards
 
 # A training core gets this long to reach the step at which all stop. The second is for one inside optimizer.step().
@@ -131,7 +124,7 @@ class Commands:
             core.slot[c.TICKS] += worked != before
             time.sleep(_SLEEP_SLICE)
         core.slot[c.HAS_WEIGHTS] = 1
-        core.state(Shards).post()
+        core.lasting_state(Shards).post()
         while core.slot[c.SEND_RESULTS] != c.SEND_ALL:
             time.sleep(0.02)
         self.send_all()
@@ -195,42 +188,3 @@ def sleep_in_slices() -> None:
         return functools.update_wrapper(functools.partial(sliced), sleep)
 
     substitute("time:sleep", make, OPTIONAL)
-
-
-def _loop_starts(frame: FrameType) -> set[int]:
-    """The first lines of the bodies of the loops that the frame is in."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:
-        return set()
-    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-    around = (loop for loop in loops if loop.lineno < loop.body[0].lineno <= frame.f_lineno <= (loop.end_lineno or 0))
-    firsts = (loop.body[0] for loop in around if loop.lineno >= frame.f_code.co_firstlineno)
-    return {line for first in firsts for line in _own_lines(first)}
-
-
-def _own_lines(statement: ast.stmt) -> range:
-    """Any of them may be the first to run."""
-    inner = getattr(statement, "body", None)
-    return range(statement.lineno, (inner[0].lineno if inner else statement.end_lineno or statement.lineno) + 1)
-
-
-def stop_before_the_next_round() -> None:
-    """If the checkpoint was the loop's last, the code after the loop runs. Outside any loop, raises TimeUp now."""
-    starts: dict[FrameType, set[int]] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if not is_library(frame.f_code.co_filename) and (lines := _loop_starts(frame)):
-            starts[frame] = lines
-        frame = frame.f_back
-    if not starts:
-        raise TimeUp
-
-    def watch(frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line" and frame.f_lineno in starts[frame]:
-            raise TimeUp
-        return watch
-
-    for frame in starts:
-        frame.f_trace = watch
-    sys.settrace(lambda *_: None)

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.errors import RunError
 from tpu_magic.faults import FaultGuard
 from tpu_magic.ipc.channels import Channels, CounterFile, Link
 from tpu_magic.ipc.exchange import Exchange, PodExchange, ask
@@ -31,6 +32,7 @@ from tpu_magic.worker.reporting.stacks import is_joining
 from tpu_magic.worker.runtime import Runtime
 
 AnyExchange = Exchange | PodExchange
+State = TypeVar("State")
 
 
 class OpenFile:
@@ -90,7 +92,7 @@ class Core:
 
     def __init__(self, context: JobContext, index: int) -> None:
         self.context, self.index, self.runtime = context, index, context.runtime
-        self.fault_guard = FaultGuard(lambda *fault: self.emit(e.Faulted(*fault)))
+        self.fault_guard = FaultGuard(lambda *fault: self.emit(e.Faulted(*fault)), intended=(RunError,))
         self.job, self.slot = context.job, context.counter_file.slots[index]
         self.streams = context.channels.streams[index]
         self.is_job_process = index == self.job.layout.host_cores
@@ -103,9 +105,7 @@ class Core:
         self.background_graphs = 0
         # What `Runtime.finished_compiles` said as the cell began.
         self.compiled_before = (0, 0, 0)
-        # The state that optional features keep for each core, by its class. It ends with the cell, unless that
-        # class `is_lasting`.
-        self._states: dict[type, Any] = {}
+        self._lasting_states: dict[type, Any] = {}
         self.begin_cell()
 
     def begin_cell(self) -> None:
@@ -124,7 +124,7 @@ class Core:
         self.look_ahead_at = 0.0
         # Each may raise, in place of a collective.
         self.before_call: list[Callable[[], None]] = []
-        self._states = {kind: state for kind, state in self._states.items() if getattr(kind, "is_lasting", False)}
+        self._cell_states: dict[type, Any] = {}
         self._calls: set[int] = set()
 
     @property
@@ -132,14 +132,22 @@ class Core:
         """Whether checkpoints are its job. On a pod, each host's body is a core 0, and host 0's does it."""
         return self.rank == 0 and (self.exchange is not None or self.job.host == 0)
 
-    def state(self, kind: Any) -> Any:
-        try:
-            return self._states[kind]
+    def state(self, kind: type[State]) -> State:
+        """Returns this core's object of that class, which is made as `kind(core)` at its first use in each cell."""
+        try:  # the hooks of every step come here
+            return self._cell_states[kind]
         except KeyError:
-            return self._states.setdefault(kind, kind(self))
+            return self._state_in(self._cell_states, kind)
 
-    def share_state(self, kind: Any, other: Core) -> None:
-        other._states[kind] = self.state(kind)
+    def lasting_state(self, kind: type[State]) -> State:
+        """Does what `state` does, for an object that later cells on a kept core use too."""
+        return self._state_in(self._lasting_states, kind)
+
+    def _state_in(self, states: dict[type, Any], kind: Any) -> Any:
+        return states[kind] if kind in states else states.setdefault(kind, kind(self))
+
+    def share_lasting_state(self, kind: type, other: Core) -> None:
+        other._lasting_states[kind] = self.lasting_state(kind)
 
     def emit(self, event: e.Event) -> None:
         self.context.channels.emit(self.index, event)
@@ -253,7 +261,7 @@ def wait_for_ever() -> None:
         time.sleep(3600)
 
 
-_CORE = "_tpu_magic_seat"
+_CORE = "_tpu_magic_core"
 _in_process: list[Core] = []
 
 

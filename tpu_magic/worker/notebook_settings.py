@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,23 +37,34 @@ def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str
     if not withheld:
         return
 
+    visible = dict(withheld)
+
+    def is_visible(name: object) -> bool:
+        if name not in visible:
+            return False
+        caller = sys._getframe(3 if sys._getframe(2).f_code is os.getenv.__code__ else 2)
+        return not is_library(caller.f_code.co_filename)
+
     class Environment(os._Environ):
         """Has the withheld variables for the user's code alone."""
 
         def __getitem__(self, name: str) -> str:
-            try:
-                return super().__getitem__(name)
-            except KeyError:
-                if name in withheld and not is_library(sys._getframe(1).f_code.co_filename):
-                    return withheld[name]
-                raise
+            return visible[name] if is_visible(name) and name not in self else super().__getitem__(name)
+
+        def __contains__(self, name: object) -> bool:
+            return super().__contains__(name) or is_visible(name)
+
+        def get(self, key: str, default: Any = None) -> Any:
+            return super().get(key, visible[key] if is_visible(key) else default)
 
         def __delitem__(self, name: str) -> None:
-            if name in self or name not in withheld:
+            visible.pop(name, None)
+            if name in self or name not in withheld:  # two cores of one process may both delete it
                 super().__delitem__(name)
 
         def pop(self, name: str, /, *default: object, **keyword: object) -> object:  # type: ignore[override]
             if name in withheld and name not in self:
+                visible.pop(name, None)
                 return withheld[name]
             return super().pop(name, *default, **keyword)
 

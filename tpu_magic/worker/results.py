@@ -32,8 +32,6 @@ from tpu_magic.worker.reporting.secrets import KnownSecrets
 class Shards:
     """One core's FSDP wrappers, and its mailbox."""
 
-    is_lasting = True
-
     def __init__(self, core: Core) -> None:
         self._core = core
         # By order of making, which is the same on all cores.
@@ -165,7 +163,7 @@ class ResultSender:
             yield []
             return
         try:
-            yield [Sink(fd, "disk", core.state(KnownSecrets).filter(*scopes))]
+            yield [Sink(fd, "disk", core.lasting_state(KnownSecrets).filter(*scopes))]
         finally:
             os.close(fd)
 
@@ -189,7 +187,7 @@ class ResultSender:
             core, manifest = self._core, self._manifest()
             core.state(DeviceVariables).to_the_host()
             is_rescue = locals_too is not None
-            whole = core.state(Shards).whole(at_one_step=is_rescue)
+            whole = core.lasting_state(Shards).whole(at_one_step=is_rescue)
 
             def publish(*, is_complete: bool) -> None:
                 manifest.is_complete = is_complete

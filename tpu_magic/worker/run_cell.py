@@ -70,8 +70,6 @@ def _no_ipython() -> None:
 class InputFiles:
     """The inputs of a core's cells, for as long as its variables have data in them."""
 
-    is_lasting = True
-
     def __init__(self, core: Core) -> None:
         self._core = core
         self._open: list[tuple[PickleFile, OpenFile]] = []
@@ -100,7 +98,7 @@ class LoadedProgram:
             namespace.update({"tpu": tpu, "display": display, "get_ipython": _no_ipython, **namespace})
         else:
             namespace["__file__"] = program.filename
-        input_files, runtime, shared = core.state(InputFiles), core.runtime, core.state(SharedObjects)
+        input_files, runtime, shared = core.lasting_state(InputFiles), core.runtime, core.lasting_state(SharedObjects)
         received = load_inputs(
             input_files.open_newest(), namespace, shared.table.get, lambda model: runtime.replicate(model, 1)
         )
@@ -132,7 +130,11 @@ class LoadedProgram:
             if namespace.get(name) is placeholder:
                 del namespace[name]
         bound = frozenset(filter(is_users, self._selection.bound() if self._selection else ()))
-        core, shared, names = self._core, self._core.state(SharedObjects), (bound | self._used) & namespace.keys()
+        core, shared, names = (
+            self._core,
+            self._core.lasting_state(SharedObjects),
+            (bound | self._used) & namespace.keys(),
+        )
         shared.add_new({name: namespace[name] for name in names}, self._shared_keys, core.cell.run_id)
         referenced = find_referenced_names(namespace, names, shared.keys_by_id()) if core.rank == 0 else {}
         self._selection = self._last_value = None  # a traceback may hold this object
@@ -172,7 +174,7 @@ class LoadedProgram:
             values = {name: self._namespace[name] for name in made if is_users(name)}
             core.fault_guard.call("comparing the results", send_checksums, core, values)
         if core.rank != 0:
-            return core.state(Shards).post()
+            return core.lasting_state(Shards).post()
         core.state(ResultSender).send_results()
         with contextlib.suppress(Exception):  # a broken __repr__ must not cost the results
             if self._last_value is not None:
@@ -191,12 +193,12 @@ def _compile(program: Program) -> tuple[Any, Any]:
     return compile(tree, program.filename, "exec", program.flags, dont_inherit=True), last
 
 
-def take_over_process(local_cores: list[Core]) -> None:
+def take_over_process(cores: list[Core]) -> None:
     """From here on, this process speaks for these seats."""
-    set_local_cores(local_cores)
-    for core in reversed(local_cores):
+    set_local_cores(cores)
+    for core in reversed(cores):
         core.occupy()
-    redirect(local_cores[0].streams)
+    redirect(cores[0].streams)
     install_main()
 
 
@@ -229,10 +231,10 @@ def conclude(core: Core, send_results: Callable[[], None]) -> None:
     core.state(Series).close()
     core.scalars.publish()
     if not core.last_error:
-        core.state(GradientWatch).close()
+        core.fault_guard.call("checking the gradients", core.state(GradientWatch).close)
         core.state(FiniteWatch).close()
     publish_compiles(core)
-    core.fault_guard.call("looking for secrets", core.state(KnownSecrets).search)
+    core.fault_guard.call("looking for secrets", core.lasting_state(KnownSecrets).search)
     if not core.cell.kept_update:  # it takes longer the more there is, and the host has been looking by then
         core.emit(e.RamUsed(proportional_size(os.getpid())))
     send_results()
@@ -241,8 +243,6 @@ def conclude(core: Core, send_results: Callable[[], None]) -> None:
 
 class EditedModules:
     """Reloading one for the user would leave the objects of its old classes unfit to come back."""
-
-    is_lasting = True
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -277,8 +277,8 @@ def run_cells(core: Core) -> None:
         _wait_for_the_others(core)
         core.state(ResultSender).let_go()
         if core.rank:
-            core.state(SharedObjects).promise()
-        core.state(InputFiles).release_unused()
+            core.lasting_state(SharedObjects).promise()
+        core.lasting_state(InputFiles).release_unused()
         if not core.context.receive_cell():
             return
         core.begin_cell()
@@ -298,7 +298,7 @@ def _load(core: Core) -> LoadedProgram:
     core.enter(c.Stage.LOADING)
     if kept_update := core.cell.kept_update:
         follow_the_notebook(kept_update.process_changes)
-        core.fault_guard.call("looking for edited modules", core.state(EditedModules).tell)
+        core.fault_guard.call("looking for edited modules", core.lasting_state(EditedModules).tell)
     return LoadedProgram(core)
 
 
@@ -317,8 +317,8 @@ def _run_and_stay(core: Core) -> e.CellEnded:
         while core.slot[c.COMMAND] != c.RESYNC:  # or the kernel ends this process
             time.sleep(0.005)
         core.enter(c.Stage.RETURNED)
-        conclude(core, core.state(Shards).post if core.rank else commands.send_all)
-    core.fault_guard.call("looking for edited modules", core.state(EditedModules).note)
+        conclude(core, core.lasting_state(Shards).post if core.rank else commands.send_all)
+    core.fault_guard.call("looking for edited modules", core.lasting_state(EditedModules).note)
     if core.cell.program.is_call:
         vars(core.module).pop(RETURN_VALUE, None)
     return program.ending() if program else e.CellEnded(frozenset(vars(core.module)))

@@ -143,7 +143,7 @@ class SpawnedFunction:
         function, args = self._copies.get(core.index, self._original)
         steps_before = core.slot[c.STEPS]
         if not self._forks:
-            core.share_state(Shards, self._job_process)
+            core.share_lasting_state(Shards, self._job_process)
 
         def call() -> None:
             try:
@@ -163,10 +163,10 @@ class SpawnedFunction:
         models = {name: value for name, value in list(vars(core.module).items()) if is_model(value)}
         core.fault_guard.call("comparing the results", send_checksums, core, models)
         if core.rank != min(slot[c.RANK] for slot in core.context.counter_file.slots[:-1][: core.world_size]):
-            return core.state(Shards).post()  # on a pod, each host's body hears from the first of its own cores
+            return core.lasting_state(Shards).post()  # on a pod, each host's body hears from the first of its own cores
         manifest = Manifest()
         if self._watched:
-            context = context_for(core, self._watched, whole=core.state(Shards).whole(at_one_step=False))
+            context = context_for(core, self._watched, whole=core.lasting_state(Shards).whole(at_one_step=False))
             self._write(ResultWriter(context, [Sink(self._values, "memory")], manifest), has_stepped)
         os.write(self._news, json.dumps([self._time_up, manifest.as_json()]).encode())
 

@@ -135,7 +135,7 @@ class XlaRuntime:
             torch_xla.sync()
             held.clear()
             xm.wait_device_ops()
-            core.state(Fetcher).raise_what_it_took()
+            core.lasting_state(Fetcher).raise_what_it_took()
         core.state(Advisor).close()
         if core.job.mode == "single":
             core.state(BatchSplitter).close()
@@ -171,7 +171,7 @@ class XlaRuntime:
         threading.Thread(target=batches._loader.close, name="tpu_magic-loader", daemon=True).start()
 
     def fetch_computed(self, core: Core, values: list[Any]) -> list[float | None]:
-        return core.state(Fetcher).fetch(values)
+        return core.lasting_state(Fetcher).fetch(values)
 
     def reads_in_the_background(self) -> bool:
         return True

@@ -125,6 +125,6 @@ def gradient_norm(parameters: list[Any]) -> Any:
     whole, shards = [p for p in parameters if not _is_shard(p)], list(filter(_is_shard, parameters))
     total = square(whole) if whole else 0
     if shards:
-        groups = current().state(Shards).groups()
+        groups = current().lasting_state(Shards).groups()
         total = total + xm.all_reduce(xm.REDUCE_SUM, square(shards), groups=groups, pin_layout=pins_layout())
     return torch.sqrt(total)

@@ -1,13 +1,13 @@
 """The kernel's handle on its launcher."""
 
 import contextlib
-import copy
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -67,32 +67,48 @@ class _Forked:
                 os.kill(self.pid, signal.SIGKILL)
 
 
+@dataclass(frozen=True)
+class _Started:
+    """Describes a launcher's process, which is either a new interpreter or a fork of another launcher."""
+
+    process: "subprocess.Popen[bytes] | _Forked"
+    link: Link
+    marker: str
+    temp_folder: str
+    log: int
+
+
+def _start_interpreter(environment: Mapping[str, str], profile: Profile) -> _Started:
+    marker, temp_folder, log = new_marker(), make_temp_folder(), memory_file("launcher", append=True)
+    ours, theirs = socket_pair()
+    with theirs:
+        arguments = (str(theirs.fileno()), str(os.getpid()), profile.runtime, temp_folder)
+        process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *arguments, *import_path()],
+            env={**environment, MARKER: marker},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Interrupt goes to the kernel's whole process group
+        )
+    return _Started(process, Link(ours), marker, temp_folder, log)
+
+
 class LauncherHandle:
     """Starts a launcher, hands it jobs, and knows when a new one is needed."""
 
-    def __init__(self, environment: Mapping[str, str], profile: Profile) -> None:
-        self.marker, self._profile, self._temp_folder = new_marker(), profile, make_temp_folder()
-        self._environment, self._installed = dict(environment), installed_state()
+    def __init__(self, environment: Mapping[str, str], profile: Profile, started: _Started | None = None) -> None:
+        self._profile, self._environment, self._installed = profile, dict(environment), installed_state()
         self._written: dict[str, str] = {}
         self._origins = {name: package_origin(name) for name in ("torch", profile.name, "numpy")}
         self.ready = self.lost = False
         self.job_pid: int | None = None
         self.exit_code: int | None = None
         self._job: psutil.Process | None = None
-        self._log = memory_file("launcher", append=True)
-        ours, theirs = socket_pair()
-        self._link = Link(ours)
-        with theirs:
-            arguments = (str(theirs.fileno()), str(os.getpid()), profile.runtime, self._temp_folder)
-            self._process: subprocess.Popen[bytes] | _Forked = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *arguments, *import_path()],
-                env={**environment, MARKER: self.marker},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Interrupt goes to the kernel's whole process group
-            )
+        started = started or _start_interpreter(environment, profile)
+        self._process, self._link, self.marker = started.process, started.link, started.marker
+        self._temp_folder, self._log = started.temp_folder, started.log
 
     @property
     def pid(self) -> int:
@@ -124,12 +140,11 @@ class LauncherHandle:
                 self._link.send(("fork", job, temp_folder), [theirs.fileno()])
             while not interrupted() and time.monotonic() < deadline:
                 if link.wait(0.1):
-                    twin = copy.copy(self)
                     (pid, self._written), _ = link.receive()
-                    twin._process, twin._written, twin._link = _Forked(pid), self._written, link
-                    twin.marker, twin._temp_folder, twin._log = new_marker(), temp_folder, os.dup(self._log)
-                    twin.job_pid = twin.exit_code = twin._job = None
-                    twin._origins = dict(self._origins)
+                    started = _Started(_Forked(pid), link, new_marker(), temp_folder, os.dup(self._log))
+                    twin = LauncherHandle(self._environment, self._profile, started)
+                    twin.ready, twin._installed = self.ready, self._installed
+                    twin._written, twin._origins = dict(self._written), dict(self._origins)
                     return twin
         link.close()
         remove_temp_folder(temp_folder)

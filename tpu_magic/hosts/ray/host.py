@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
@@ -120,17 +120,27 @@ class DriverClient:
             self._log.close()
 
 
+class _PartOfAPod(NamedTuple):
+    """Gives one chip of a map its own link to the driver of the whole pod."""
+
+    whole: "RayHost"
+    link: Link
+    map_slot: tuple[int, int]
+
+
 class RayHost:
     """Meets `Host`, for all hosts together. `root` is where each reads /sys and /dev."""
 
-    def __init__(self, pod_request: PodRequest, profile: Profile, root: Path) -> None:
+    def __init__(
+        self, pod_request: PodRequest, profile: Profile, root: Path, part: "_PartOfAPod | None" = None
+    ) -> None:
         self.pod_request, self._profile, self.root = pod_request, profile, root
-        self._driver = DriverClient()
-        self._link = self._driver.link
+        self._driver: DriverClient = part.whole._driver if part else DriverClient()
+        self._link = part.link if part else self._driver.link
         self._turn = threading.Lock()
-        self._map_slot: tuple[int, int] | None = None
+        self._map_slot = part.map_slot if part else None
         # Or a set of strings would have another order on each host.
-        self._hash_seed = str(random.SystemRandom().randrange(1, 2**32))
+        self._hash_seed: str = part.whole._hash_seed if part else str(random.SystemRandom().randrange(1, 2**32))
         self._at_start = psutil.Process().environ()
 
     def _call(self, method: str, *args: Any, fds: Sequence[int] = ()) -> Any:
@@ -214,13 +224,11 @@ class RayHost:
         return self._tell("warm_for", dict(environment))
 
     def split(self, job: Job, count: int, interrupted: Callable[[], int]) -> list[Host]:
-        pairs, map_slots = [socket_pair() for _ in range(count)], list[Host]()
+        pairs = [socket_pair() for _ in range(count)]
         with contextlib.ExitStack() as stack:
             places = self._call("split", job, fds=[stack.enter_context(theirs).fileno() for _, theirs in pairs])
-        for (ours, _), place in zip(pairs, places, strict=True):
-            map_slots.append(map_slot := object.__new__(RayHost))
-            vars(map_slot).update(vars(self), _link=Link(ours), _map_slot=place, _turn=threading.Lock())
-        return map_slots
+        parts = (_PartOfAPod(self, Link(ours), place) for (ours, _), place in zip(pairs, places, strict=True))
+        return [RayHost(self.pod_request, self._profile, self.root, part) for part in parts]
 
     def start(self, job: Job) -> None:
         self._job, self._last = job, blank(job.layout.cores + job.layout.hosts)

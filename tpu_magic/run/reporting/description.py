@@ -12,12 +12,14 @@ from typing import Any
 from tpu_magic.install.inspection import PACKAGES, installed_state, versions
 from tpu_magic.machine.platform import detect_platform
 from tpu_magic.masking import names_a_secret, parts_of
+from tpu_magic.options import RunOptions
 from tpu_magic.protocol.job import Layout
 from tpu_magic.run.request import Notebook, Request
 from tpu_magic.transfer.to_cores.pack import Inputs
 from tpu_magic.version import __version__
 
 _MOST_NUMBERS, _MOST_PARTS = 200, 64
+_DEFAULTS = RunOptions()
 _LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pytorch-lightning", "ipython", "ipykernel")
 # Named one by one: a prefix would let in whatever a user calls TPU_TOKEN.
 ALLOWED_VARIABLES = """
@@ -30,29 +32,21 @@ ALLOWED_VARIABLES = """
 """.split()
 
 
-_SHOWN_IF_GIVEN = (
-    *("--send", "--retries", "--out +", "--start-over", "--resume-anyway", "--seed-per-core", "--log-to"),
-    *("--keep", "--new-cores", "--pdb"),
-)
-
-
 @functools.lru_cache(maxsize=1)
 def _versions(_installed: str) -> dict[str, str]:
     return {"python": platform.python_version(), "tpu_magic": __version__, **versions(PACKAGES + _LIBRARIES)}
 
 
 def describe_request(request: Request, layout: Layout, mode: str, notebook: str, sent: Inputs) -> dict[str, Any]:
-    flags = {f"--{name.replace('_', '-')}": value for name, value in vars(request.options).items()}
-    flags["--out +"] = flags.pop("--also-out")
-    flags.update({flag: flags[flag] or None for flag in _SHOWN_IF_GIVEN})
+    given = {name: value for name, value in vars(request.options).items() if value != getattr(_DEFAULTS, name)}
+    given["on_hang"] = request.options.on_hang
+    flags = {"--out +" if name == "also_out" else f"--{name.replace('_', '-')}": value for name, value in given.items()}
     settings = {
         "platform": detect_platform(os.environ),
         "cores": str(layout),
         "mode": mode,
         **({} if request.item is None else {"item": str(request.item)}),
-        **{
-            flag: str(value) for flag, value in flags.items() if value is not None and flag not in ("--mode", "--cores")
-        },
+        **{flag: str(value) for flag, value in flags.items() if flag not in ("--mode", "--cores")},
         **({"arguments": shlex.join(request.program.argv[1:])} if request.program.argv else {}),
         **{name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
     }

@@ -33,7 +33,7 @@ class ResultApplier:
         self.applied: list[int] = []
         self.can_keep_weights = False
 
-    def give(
+    def apply(
         self,
         presenter: Presenter,
         collector: ResultCollector,
@@ -59,7 +59,7 @@ class ResultApplier:
             self.can_keep_weights = results.manifest.has_model
         elif not cell.results.only_in_a_rescue:
             results.shares_globals = cell.results.names is None
-            applied = self._apply(results)
+            applied = self._put_into_the_notebook(results)
             self.applied, results.shares_globals = applied.entries, True
             is_safe &= not applied.failed
             self._tell(presenter, collector, results, applied)
@@ -80,7 +80,7 @@ class ResultApplier:
         elif warning := results_warning(results, applied) or (self._is_an_item and map_warning(results)):
             presenter.warn(warning, beside_others=True)
 
-    def _apply(self, results: Results) -> Applied:
+    def _put_into_the_notebook(self, results: Results) -> Applied:
         request, options = self._request, self._request.options
         if self._is_an_item:  # items side by side would overwrite each other's changes
             return results.copy_out(RETURN_VALUE, self.private)

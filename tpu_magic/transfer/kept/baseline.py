@@ -17,8 +17,6 @@ from tpu_magic.transfer.to_notebook.find_changes import Baseline, IsWritten
 class SharedObjects:
     """One core's copies of the notebook's objects, by the keys that `transfer/kept/known_variables.py` has for them."""
 
-    is_lasting = True
-
     def __init__(self, _: object = None) -> None:
         self.table = Originals()
         # Between two cells: the kernel has been told that these exist.

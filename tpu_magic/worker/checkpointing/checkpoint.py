@@ -33,8 +33,8 @@ from tpu_magic.transfer.to_notebook.manifest import Manifest
 from tpu_magic.units import MIB
 from tpu_magic.worker.checkpointing.resume_check import check_resume, has_the_same_cores, refuse_or_tell
 from tpu_magic.worker.checkpointing.series import Series
+from tpu_magic.worker.checkpointing.time_limit import stop_before_the_next_round
 from tpu_magic.worker.checkpointing.training_state import Training, loop_after_resume, loop_around_checkpoint
-from tpu_magic.worker.commands import stop_before_the_next_round
 from tpu_magic.worker.core import Core
 from tpu_magic.worker.reporting.exceptions import TimeUp
 from tpu_magic.worker.reporting.secrets import KnownSecrets
@@ -225,7 +225,7 @@ class Checkpoints:
         ]
         news, earlier = self._news(contents, stateful), self._earlier(contents)
         contents = without_secrets(
-            contents, core.state(KnownSecrets).filter(stateful, {"position": contents["position"]})
+            contents, core.lasting_state(KnownSecrets).filter(stateful, {"position": contents["position"]})
         )
 
         def write() -> None:
@@ -371,7 +371,7 @@ class Checkpoints:
     def _read(self, path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
         core = self._core
         with _refusing_a_misfit(path):
-            saved = read_checkpoint(path, core.rank, core.world_size, core.state(KnownSecrets).filter(stateful))
+            saved = read_checkpoint(path, core.rank, core.world_size, core.lasting_state(KnownSecrets).filter(stateful))
         self._check_fit(path, saved, stateful)
         return saved
 

@@ -24,6 +24,8 @@ from tpu_magic.worker.core import Core
 from tpu_magic.worker.reporting.exceptions import TimeUp
 from tpu_magic.worker.training.loader import positive
 
+_BROKE_OUT = "`break` left tpu.epochs, so the best epoch was not loaded."
+
 
 @dataclass
 class Best:
@@ -93,7 +95,7 @@ class Epochs:
         while self._is_wanted(done) and not core.slot[c.OUT_OF_TIME]:
             core.scalars.take_logged()
             core.epochs = (done, self._count, self._stop_after < math.inf)
-            series.parting_words = self._best and "`break` left tpu.epochs, so the best epoch was not loaded."
+            series.parting_words = _BROKE_OUT if self._best else None
             with series.lent_to("tpu.epochs"):
                 yield done
             series.parting_words = None

@@ -152,7 +152,7 @@ class Replicas:
         words = self._core.cell.identifiers
         if self._is_sharding or self.has_compiled_reduction:
             return False
-        is_replicated = any(id(weight) in self._core.state(Replicated).ids() for weight in weights[:1])
+        is_replicated = any(id(weight) in self._core.lasting_state(Replicated).ids() for weight in weights[:1])
         return self._has_split_data or (is_replicated and not words & _PER_CORE_RESULTS)
 
     def _end_batch(self, known: _Optimizer) -> None:
@@ -199,8 +199,6 @@ class Replicas:
 
 class Replicated(list[weakref.ref[Any]]):
     """The models that `tpu.replicate` has made, in an order that is the same on all cores."""
-
-    is_lasting = True
 
     def __init__(self, _: Core) -> None:
         super().__init__()

@@ -122,7 +122,7 @@ def report_failure(core: Core, error: BaseException, then: Callable[[], None]) -
                 core.last_frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
                 core.fault_guard.call("plotting the last values", core.scalars.publish_numbers)
                 own = (frame.f_locals for frame in core.last_frames if not is_library(frame.f_code.co_filename))
-                core.fault_guard.call("looking for secrets", core.state(KnownSecrets).search, *islice(own, 20))
+                core.fault_guard.call("looking for secrets", core.lasting_state(KnownSecrets).search, *islice(own, 20))
                 core.emit(_describe(core, error))
                 core.enter(c.Stage.FAILED)
             return then()

@@ -58,7 +58,7 @@ class _Chatter:
         form = hash(data.translate(None, _NUMBERS) if is_waiting else data)
         is_foreground, is_repeated = core.is_foreground(), form in self._recent
         if not is_repeated and len(data) >= SHORTEST:
-            core.fault_guard.call("looking for secrets", core.state(KnownSecrets).before_printing)
+            core.fault_guard.call("looking for secrets", core.lasting_state(KnownSecrets).before_printing)
         if is_foreground and not is_repeated:
             self._recent.append(form)
         kind = c.BACKGROUND_BYTES if not is_foreground else c.REPEATED_BYTES if is_repeated else c.FRESH_BYTES

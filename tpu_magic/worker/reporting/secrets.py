@@ -24,8 +24,6 @@ _FOR_SEARCHING, _SHARE_FOR_SEARCHING = 0.2, 0.003
 class KnownSecrets:
     """Those that one core has met. They stay secret when their variables are gone."""
 
-    is_lasting = True
-
     def __init__(self, core: Core) -> None:
         self._core = core
         self._known: Secrets = {}
@@ -69,6 +67,6 @@ def watch_the_environment() -> None:
         original(environment, name, value)
         if local_cores() and environment is os.environ:
             secrets = dict.fromkeys(secret_values({name: value}), f"os.environ.{name}")
-            current().fault_guard.call("looking for secrets", current().state(KnownSecrets).add, secrets)
+            current().fault_guard.call("looking for secrets", current().lasting_state(KnownSecrets).add, secrets)
 
     wrap("os:_Environ.__setitem__", assign, Feature.TRAINING)

@@ -7,6 +7,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def _begin_step(optimizer: Any, *_: Any) -> None:
         _move_state_to_the_device(core, optimizer)
         core.state(Commands).optimizer = weakref.ref(optimizer)
         core.state(FiniteWatch).note(optimizer)
-    core.state(GradientWatch).before_step(optimizer)
+    core.fault_guard.call("checking the gradients", core.state(GradientWatch).before_step, optimizer)
     core.slot[c.IN_STEP] = 1
 
 
@@ -95,7 +96,7 @@ def _count_step(optimizer: Any, after_step: Callable[[Core, Any], None]) -> None
         slot[c.STEPS] += 1
         slot[c.TRAINED_SAMPLES] += slot[c.UNTRAINED_SAMPLES]
         slot[c.UNTRAINED_SAMPLES] = 0
-        core.state(GradientWatch).after_step(optimizer)
+        core.fault_guard.call("checking the gradients", core.state(GradientWatch).after_step, optimizer)
         core.fault_guard.call("comparing the cores", core.state(Replicas).after_step, optimizer, _inside_ddp)
         after_step(core, optimizer)
         if time.monotonic() >= core.look_ahead_at:
@@ -118,12 +119,15 @@ def _backward(original: Callable[..., None], self: Any, *args: Any, **kwargs: An
         and current().runtime.is_on_device(self)
         and self.numel() == 1
     ):
-        caller = sys._getframe(CALLER)
-        # A retained graph would keep its activations alive, and they would become outputs.
-        retained = (args or kwargs) and (any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph"))
-        site = (caller.f_code.co_filename, caller.f_lasti)
-        current().scalars.hold_loss(site, loss := self.detach() if retained else self)
-        current().state(Replicas).note_loss(loss)
+        current().fault_guard.call("holding the loss", _hold_loss, self, sys._getframe(CALLER), args, kwargs)
+
+
+def _hold_loss(loss: Any, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # A retained graph would keep its activations alive, and they would become outputs.
+    if (args or kwargs) and (any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")):
+        loss = loss.detach()
+    current().scalars.hold_loss((caller.f_code.co_filename, caller.f_lasti), loss)
+    current().state(Replicas).note_loss(loss)
 
 
 def fetch_batch(core: Core, fetch: Callable[..., Any], *args: Any) -> Any:
@@ -168,17 +172,24 @@ def begin_pass(core: Core, loader: Any) -> None:
 
 def _next_from_host(fetch: Callable[[Any], Any], self: Any) -> Any:
     core = current()
-    core.slot[c.LOADER_WORKERS] = self._num_workers
     is_prefetched = core.slot[c.WAIT] == c.FOR_DATA or not core.is_own_thread()
-    if is_prefetched or torch.utils.data.get_worker_info():
-        core.slot[c.TICKS] += core.slot[c.WAIT] == c.FOR_DATA or core.is_foreground()
-        batch = fetch(self)
-        core.state(Replicas).note_fetch(self._num_workers)
-        return batch
-    if self._num_yielded == 0:
-        begin_pass(core, self)
-    batch = fetch_batch(core, fetch, self)
-    core.state(Replicas).note_fetch(self._num_workers)
-    count_batch(core)
-    core.slot[c.BATCH] = self._num_yielded
+    is_the_cells = not (is_prefetched or torch.utils.data.get_worker_info())
+    core.fault_guard.call("counting the batches", _before_batch, core, self, is_the_cells)
+    batch = fetch_batch(core, fetch, self) if is_the_cells else fetch(self)
+    core.fault_guard.call("counting the batches", _after_batch, core, self, is_the_cells)
     return batch
+
+
+def _before_batch(core: Core, iterator: Any, is_the_cells: bool) -> None:
+    core.slot[c.LOADER_WORKERS] = iterator._num_workers
+    if not is_the_cells:
+        core.slot[c.TICKS] += core.slot[c.WAIT] == c.FOR_DATA or core.is_foreground()
+    elif iterator._num_yielded == 0:
+        begin_pass(core, iterator)
+
+
+def _after_batch(core: Core, iterator: Any, is_the_cells: bool) -> None:
+    core.state(Replicas).note_fetch(iterator._num_workers)
+    if is_the_cells:
+        count_batch(core)
+        core.slot[c.BATCH] = iterator._num_yielded

@@ -88,7 +88,7 @@ def predict(core: Core, function: Any, dataset: Any, batch_size: Any, options: d
     batches = core.runtime.prefetching(DataLoader(dataset, batch_size, sampler=indexes, **options), sharding)
 
     # A function may call any model. One that is garbage may be gone on some cores, so they go by their number.
-    models = [function] if is_model(function) else [reference() for reference in core.state(Replicated)]
+    models = [function] if is_model(function) else [reference() for reference in core.lasting_state(Replicated)]
     _take_buffers_of_core_0(core, models)
     parts, call = [], _with_a_batch(function)
     with torch.no_grad(), _evaluating(_models_used_by(function, models)):

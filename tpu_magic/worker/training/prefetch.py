@@ -40,7 +40,7 @@ def _next_data(next_data: Callable[[Any], Any], batches: Any) -> Any:
     core = current()
     if not core.is_own_thread() or torch.utils.data.get_worker_info():
         return next_data(batches)
-    return core.state(Prefetcher).next(batches, next_data)
+    return core.lasting_state(Prefetcher).next(batches, next_data)
 
 
 def _has_a_fixed_order(batches: Any) -> bool:
@@ -165,8 +165,6 @@ class _PrefetchedPass:
 
 class Prefetcher:
     """The job's. It follows the iterator that has given the last batch."""
-
-    is_lasting = True
 
     def __init__(self, core: Core) -> None:
         self._core = core

@@ -19,8 +19,6 @@ from tpu_magic.worker.core import Core
 class Stepper:
     """One core's."""
 
-    is_lasting = True
-
     def __init__(self, core: Core) -> None:
         self._core = core
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()

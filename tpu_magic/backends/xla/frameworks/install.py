@@ -77,4 +77,4 @@ def _noted(initialize: Callable[..., None], wrapper: Any, module: Any, *args: An
         if parameter.is_xla and not hasattr(parameter, "_is_sharded"):
             parameter.data = parameter.detach().clone()
     initialize(wrapper, module, *args, **kwargs)
-    current().state(Shards).note(wrapper)
+    current().lasting_state(Shards).note(wrapper)

@@ -1,134 +1,33 @@
-"""Installs the hooks, and follows the batches that torch_xla prefetches."""
+"""Installs the hooks, and says what happens after each step."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from tpu_magic.backends.xla.hooks import collectives, sync_and_read
+from tpu_magic.backends.xla.hooks import collectives, device_loaders, sync_and_read
 from tpu_magic.backends.xla.hooks.collectives import Executions
 from tpu_magic.backends.xla.hooks.slow_code_warnings import Advisor
 from tpu_magic.backends.xla.native import native
 from tpu_magic.backends.xla.single.graphs import Graphs
 from tpu_magic.backends.xla.single.splitting import BatchSplitter
-from tpu_magic.patching import Feature, wrap
-from tpu_magic.worker.checks.replicas import Replicas
-from tpu_magic.worker.core import Core, current
+from tpu_magic.worker.core import Core
 from tpu_magic.worker.reporting.adaptations import is_for_gpus
-from tpu_magic.worker.reporting.step_hooks import after_sync, begin_pass, count_batch, fetch_batch, install_step_hooks
-from tpu_magic.worker.training.placement import map_batch
-from tpu_magic.worker.training.seeding import Seeds
+from tpu_magic.worker.reporting.step_hooks import after_sync, install_step_hooks
 
 
 def install() -> None:
     install_step_hooks(_after_step)
     sync_and_read.install()
     collectives.install()
-    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.__init__", _start_prefetching, Feature.TRAINING)
-    wrap("torch_xla.distributed.parallel_loader:ParallelLoader.next_item", _next_from_device, Feature.TRAINING)
+    device_loaders.install()
 
 
 def _after_step(core: Core, optimizer: Any) -> None:
     core.state(Executions).after_step()
-    core.state(Advisor).after_step(optimizer)
+    core.fault_guard.call("looking for slow code", core.state(Advisor).after_step, optimizer)
     if core.job.mode == "single":
-        core.state(Graphs).after_step()
+        core.state(Graphs).mark_as_due()
         core.state(BatchSplitter).after_step()
     elif is_for_gpus(core):  # such code has no sync of its own
         core.runtime.sync()
     if native._get_use_eager_mode():
         core.scalars.release()
         after_sync(core)
-
-
-class _DevicePass:
-    """One pass of a ParallelLoader. Its first batch is fetched on the core's thread, and shows who may fetch the rest.
-
-    The prefetching thread shares the host's random state with the core, so it cannot serve a dataset that draws.
-    """
-
-    def __init__(self, loader: Any, start_threads: Callable[[Any, Any], None]) -> None:
-        self._loader, self.start_threads = loader, start_threads
-        self._batches: Iterator[Any] | None = None
-        self.is_first, self.is_prefetched = True, False
-        # The batches as the host has them, for as long as the cores compare them.
-        self.fetched: deque[Any] | None = deque()
-        self.error: BaseException | None = None
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def fetch(self) -> Any:
-        if self._batches is None:
-            self._batches = iter(self._loader)
-        batch = next(self._batches, None)
-        if (fetched := self.fetched) is not None:
-            fetched.append(batch)
-        return batch
-
-    def __iter__(self) -> Iterator[Any]:
-        """torch_xla's thread only prints an exception, and the epoch then ends early."""
-        try:
-            while (batch := self.fetch()) is not None:
-                yield batch
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self.error = error
-
-
-class _Nothing(list[Any]):
-    """Has a loader's length, and no batch."""
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__()
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-
-def _start_prefetching(start: Callable[..., None], self: Any, cpu_loader: Any, *args: Any, **kwargs: Any) -> None:
-    begin_pass(current(), cpu_loader)
-    # Not with `self` in the closure: that cycle would keep the dataset until the garbage collector runs.
-    self._pass = _DevicePass(cpu_loader, lambda owner, loader: start(owner, loader, *args, **kwargs))
-    start(self, _Nothing(cpu_loader), *args, **kwargs)
-    if len(self._devices) > 1:  # it deals the batches out to several devices
-        _use_threads(self)
-
-
-def _use_threads(loader: Any) -> None:
-    for thread in loader._threads:
-        thread.join()
-    loader._pass.is_prefetched = True
-    loader._pass.start_threads(loader, loader._pass)
-
-
-def _fetch_here(loader: Any, device: Any) -> Any:
-    core, this_pass = current(), loader._pass
-    core.state(Seeds).has_drawn = False
-    if (batch := this_pass.fetch()) is None:
-        return None
-    if core.job.mode == "single" and loader._input_sharding is None:
-        return map_batch(batch, lambda part: part.to(device))
-    with torch.no_grad():
-        (moved,) = loader.send_cpu_data_to_device([batch], device)
-    if this_pass.is_first and not (core.state(Seeds).has_drawn or core.job.mode == "single"):
-        _use_threads(loader)
-    this_pass.is_first = False
-    return moved
-
-
-def _next_from_device(fetch: Callable[..., Any], self: Any, device: Any) -> Any:
-    core, this_pass = current(), self._pass
-    batch = fetch_batch(core, fetch if this_pass.is_prefetched else _fetch_here, self, device)
-    if batch is None and this_pass.error:
-        raise this_pass.error
-    if batch is not None:
-        count_batch(core)
-        if this_pass.fetched and core.state(Replicas).watches_batches:
-            core.state(Replicas).note_upload(this_pass.fetched.popleft())
-        else:
-            this_pass.fetched = None
-    return batch

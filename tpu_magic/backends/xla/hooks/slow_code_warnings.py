@@ -22,8 +22,6 @@ _EARLY_SYNCS, _THEN_EVERY = 40, 50
 class _EarlierFallbacks(dict[str, int]):
     """XLA's counts when the last cell on a kept core ended."""
 
-    is_lasting = True
-
     def __init__(self, _: Core) -> None:
         super().__init__()
 
@@ -52,7 +50,7 @@ class Advisor(StepAdvisor):
     def close(self) -> None:
         self.check_fallbacks(final=True)
         if self._core.slot[c.STAYS]:
-            self._core.state(_EarlierFallbacks).update(fallback_counts())
+            self._core.lasting_state(_EarlierFallbacks).update(fallback_counts())
         super().close()
 
     def after_sync(self, is_foreground: bool) -> None:
@@ -92,7 +90,7 @@ class Advisor(StepAdvisor):
     def check_fallbacks(self, *, final: bool = False) -> None:
         if "cpu-fallback" in self._given:
             return
-        earlier = self._core.state(_EarlierFallbacks)
+        earlier = self._core.lasting_state(_EarlierFallbacks)
         counts = {name: new for name, count in fallback_counts().items() if (new := count - earlier.get(name, 0))}
         if not counts:
             return
@@ -124,6 +122,9 @@ class _FallbackFinder:
         return sum(map(counter, self._names))
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        return self._core.fault_guard.call("looking for a fallback's line", self._follow, frame, event)
+
+    def _follow(self, frame: FrameType, event: str) -> Any:
         if self.site or is_library(frame.f_code.co_filename):
             return None
         if (count := self._total()) != self._count and self._previous[0]:

@@ -36,8 +36,6 @@ _REAL = (torch.Tensor, torch.nn.Parameter)
 class Fetcher:
     """One core's. torch_xla raises a failed launch once, in whichever thread next takes the device's lock."""
 
-    is_lasting = True
-
     def __init__(self, _: Core) -> None:
         self._taking_the_lock = threading.Lock()
         self._error: Exception | None = None
@@ -106,7 +104,7 @@ def _waiting(core: Core, wait: int, call: Callable[..., Any], args: tuple[Any, .
     if is_shown:
         slot[c.WAIT] = wait
     try:
-        core.state(Fetcher).raise_what_it_took()
+        core.lasting_state(Fetcher).raise_what_it_took()
         return call(*args, **kwargs)
     finally:
         if is_shown:
@@ -128,7 +126,7 @@ def _step_marker(marker: Callable[..., None], *args: Any, **kwargs: Any) -> None
     wait_for_sampler()
     _waiting(core, c.IN_SYNC, marker, args, kwargs)
     core.scalars.release()
-    core.state(Advisor).after_sync(is_foreground)
+    core.fault_guard.call("looking for slow code", core.state(Advisor).after_sync, is_foreground)
     if core.is_own_thread():
         core.state(Graphs).after_sync()
         after_sync(core)

@@ -37,15 +37,13 @@ class Graphs:
         self._is_due = False
         self._evaluated.clear()
 
-    def after_step(self) -> None:
+    def mark_as_due(self) -> None:
+        """Is called after a step, and after a backward pass."""
         self._is_due = True
 
     def before_backward(self) -> None:
         if self._is_due:
             self._end()
-
-    def after_backward(self) -> None:
-        self._is_due = True
 
     def before_batch(self) -> None:
         if self._is_due or self._evaluated:
@@ -60,5 +58,5 @@ class Graphs:
     def before_read(self, *, is_pending: bool) -> bool:
         """Reading a pending value would compute it now, and again with the rest of the graph."""
         if has_ended := is_pending and self._end():
-            self._core.state(Prefetcher).load_ahead()
+            self._core.lasting_state(Prefetcher).load_ahead()
         return has_ended

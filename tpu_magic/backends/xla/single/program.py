@@ -109,7 +109,7 @@ def _backward(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     finally:
         _calls.depth -= 1
     if current().is_own_thread():
-        graphs.after_backward()
+        graphs.mark_as_due()
 
 
 def _next_batch(fetch: Callable[[Any], Any], batches: Any) -> Any:

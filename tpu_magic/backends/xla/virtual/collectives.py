@@ -66,7 +66,7 @@ def _run(kind: str, tensors: Sequence[Any], groups: Groups, shards: int | None =
     if shards not in (None, len(members)):
         raise ValueError(f"{kind} cannot make {shards} shards for {len(members)} cores")
     operation = Operation(kind, members, members.index(core.rank), **how)
-    return core.state(VirtualDevice).run(operation, list(tensors))
+    return core.lasting_state(VirtualDevice).run(operation, list(tensors))
 
 
 def _replace(targets: Sequence[Any], results: list[Any], token: Any = None) -> Any:
@@ -112,7 +112,7 @@ def _rendezvous(payload: bytes = b"", ordinals: Sequence[int] | None = None, tag
     if not isinstance(payload, bytes):
         raise TypeError(f"the payload of a rendezvous must be bytes, not {type(payload).__name__}")
     core.runtime.sync()
-    core.state(VirtualDevice).drain()
+    core.lasting_state(VirtualDevice).drain()
     offers = core.exchange.swap(core.place, range(core.world_size), ("rendezvous", core.rank, payload))
     if any(offer[0] != "rendezvous" for offer in offers):
         wait_for_ever()

@@ -96,8 +96,6 @@ _numbering = threading.Lock()
 class VirtualDevice:
     """One core's."""
 
-    is_lasting = True
-
     def __init__(self, core: Core) -> None:
         self._core = core
         self._numbers: dict[tuple[Operation, Frame | None], Any] = {}
@@ -199,7 +197,7 @@ def go_lazy(exchange: AnyExchange) -> bool:
 
     def launch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        current().state(VirtualDevice).count_launch(most_queued)
+        current().lasting_state(VirtualDevice).count_launch(most_queued)
         return result
 
     for name in ("_xla_step_marker", "_xla_sync_multi", "_run_cached_graph"):

@@ -13,7 +13,7 @@ from typing import Any
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.protocol import events as e
-from tpu_magic.protocol.job import Cell, KeptUpdate, ProcessChanges
+from tpu_magic.protocol.job import KeptUpdate, ProcessChanges
 from tpu_magic.protocol.outcome import Run
 from tpu_magic.record.results import Results
 from tpu_magic.run.request import Notebook, PackedCell, Request
@@ -76,13 +76,11 @@ class KeptSync:
         names = sorted({update.objects[key] for key in whole})
         return [f"The notebook's newer values replace what the cores had made of {listed(names)}."] * bool(names)
 
-    def kept_update(
-        self, cell: Cell, request: Request, packed_cell: PackedCell, environment: Mapping[str, str]
-    ) -> Cell:
+    def kept_update(self, request: Request, packed_cell: PackedCell, environment: Mapping[str, str]) -> KeptUpdate:
         update, known_variables = packed_cell.update, self.known_variables
         assert update
         sync_states = {name: known_variables[name].sync_state for name in update.reached}
-        kept_update = KeptUpdate(
+        return KeptUpdate(
             reached=frozenset(update.reached),
             alike=frozenset(
                 name for name in sync_states.keys() & request.variables.keys() if sync_states[name] == "alike"
@@ -97,7 +95,6 @@ class KeptSync:
             unshared=self._keys - known_variables.objects.living().keys(),
             process_changes=self._process_changes(request.notebook, environment),
         )
-        return replace(cell, kept_update=kept_update)
 
     def _process_changes(self, notebook: Notebook, environment: Mapping[str, str]) -> ProcessChanges:
         process_state, seed = capture_process_state(notebook.history, notebook.namespace), notebook_seed()

@@ -12,7 +12,7 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.job import Layout, Mode
 from tpu_magic.protocol.report import Report
 from tpu_magic.run.core_group import CoreGroup
-from tpu_magic.run.kept_sync import KeptSync
+from tpu_magic.run.kept.sync import KeptSync
 from tpu_magic.run.request import Request
 from tpu_magic.source.names import analyse, global_reads
 from tpu_magic.transfer.object_graph import is_definition
