@@ -1,4 +1,4 @@
-"""`tpu-magic`. Exit status: 0 fine, 1 a problem was found, 2 bad usage or unreadable input."""
+"""Implements the `tpu-magic` command. It exits with 0 if all is fine, 1 for a problem, and 2 for bad usage or input."""
 
 import argparse
 import contextlib

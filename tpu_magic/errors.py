@@ -1,4 +1,4 @@
-"""The exceptions that users see."""
+"""Defines the exceptions that users see."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ def _rendered(error: BaseException, diagnosis: Diagnosis | None) -> list[str]:
 
 @contextlib.contextmanager
 def interrupt_told_briefly(why: Callable[[], Diagnosis | None] = lambda: None) -> Iterator[None]:
+    """Makes IPython show a KeyboardInterrupt from this block briefly, with the diagnosis of `why` and no traceback."""
     try:
         yield
     except KeyboardInterrupt as error:
@@ -23,7 +24,7 @@ def interrupt_told_briefly(why: Callable[[], Diagnosis | None] = lambda: None) -
 
 
 class DiagnosedError(Exception):
-    """A failure that comes with its cause and remedy. Inside a run, it sets the run's diagnosis."""
+    """Carries a failure with its cause and remedy. Raised inside a run, it sets the run's diagnosis."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)
@@ -50,8 +51,8 @@ class SetupError(DiagnosedError):
 
 
 class BadUsage(ValueError):
-    """A wrong flag, cell or file, found before anything started."""
+    """Reports a wrong flag, cell or file that was found before anything started."""
 
 
 class HelpWanted(Exception):
-    """`--help` was given. Its text is the help."""
+    """Signals that `--help` was given. Its message is the help text."""

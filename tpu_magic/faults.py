@@ -1,4 +1,7 @@
-"""Keeps a fault in one check or view of ours from reaching the training, or the other checks and views."""
+"""Keeps a fault in one check or view of ours from reaching the training, or the other checks and views.
+
+The first fault of each is named in the summary, and its traceback goes to the record and to the logger `tpu_magic`.
+"""
 
 import contextlib
 import logging
@@ -23,7 +26,7 @@ class FaultGuard:
         self.turned_off: set[str] = set()
 
     def call(self, activity: str, action: Callable[..., Result], *args: Any) -> Result | None:
-        """Does nothing once the activity has had a fault."""
+        """Returns `action(*args)`, or None if it has a fault or the activity has had one before."""
         try:
             return None if activity in self.turned_off else action(*args)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Every default deadline and threshold, each with its reason. Times are in seconds."""
+"""Holds every default deadline and threshold, each with its reason. Times are in seconds."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,13 @@ from tpu_magic.units import GIB
 
 @dataclass(frozen=True)
 class Limits:
-    """Tests replace it, to shorten minutes to seconds."""
+    """Groups the limits in one object, so that tests can replace it and shorten minutes to seconds."""
 
     # A healthy TPU starts in well under a minute; libtpu's own metadata retries take about one.
     startup: float = 180
     # For a deadlock in which every core has come to rest. It only outlasts the delays of our own reports.
     proven: float = 0.5
-    # The ledgers differ, and some core is still on its way. The wait lets it arrive, so that the right one is named.
+    # The collective logs differ, and a core is still on its way. The wait lets it arrive, so the right one is named.
     mismatch: float = 10
     # Killing a healthy eight-hour run is worse than missing a hang for a while.
     idle: float = 300
@@ -41,11 +41,11 @@ class Limits:
     unwind: float = 60
     # For a whole rescue: a compile of the last step, and tens of GiB from the device to the disk.
     rescue: float = 300
-    # A core gives a tensor far more often than this, unless its device waits for a collective that never ends.
+    # A core copies out a tensor far more often than this, unless its device waits for a collective that never ends.
     stuck_rescuer: float = 15
     # The same where a core is dead or the cores are deadlocked, so that a step which has not ended hardly will.
     doomed_rescuer: float = 2
-    # An agent that misses this many seconds of heartbeats is shut out by a native call.
+    # A heartbeat thread that is silent for this many seconds is shut out by a native call.
     silent_rescuer: float = 3
     # For the other kept cores to reach the exception that one has raised, or the cell's end. A compile does not count.
     resync: float = 15

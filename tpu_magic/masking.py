@@ -64,7 +64,7 @@ def _is_worth_masking(value: str) -> bool:
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
-    """Of a dict or of an object's attributes. None of the user's code runs."""
+    """Returns the items of a dict, or the attributes of a settings object. None of the user's code runs."""
     if type(value) is not dict:
         is_settings = isinstance(value, type) or type(value).__name__.endswith(("Namespace", "Config", "Arguments"))
         is_settings |= hasattr(type(value), "__dataclass_fields__")
@@ -73,7 +73,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
 
 
 def secret_values(named: Mapping[Any, Any]) -> Iterator[str]:
-    """The texts among these variables themselves that have a secret's name."""
+    """Yields the strings among these variables whose names suggest a secret. It does not look inside containers."""
     for name, value in list(named.items()):
         if type(value) in (str, bytes) and type(name) is str and len(value) < 10_000 and names_a_secret(name):
             if _is_worth_masking(text := as_text(value)):
@@ -85,7 +85,7 @@ def as_text(value: str | bytes) -> str:
 
 
 def tokens_in(text: str) -> list[str]:
-    """The secrets that their form gives away. Not bare hexadecimal numbers, which are mostly ids."""
+    """Returns the secrets that their form gives away, except bare hexadecimal numbers, which are mostly ids."""
     lower = text.lower()
     forms = (form for words, form in _FORMS if words != _HEXADECIMAL.split() and any(word in lower for word in words))
     found = (match[match.lastindex or 0] for form in forms for match in form.finditer(text))
@@ -93,12 +93,13 @@ def tokens_in(text: str) -> list[str]:
 
 
 def secret_arguments(words: list[str]) -> Iterator[str]:
+    """Yields the values of those command-line arguments whose names suggest a secret."""
     pairs = (word.split("=", 1) if "=" in word else (word, after) for word, after in pairwise([*words, ""]))
     return secret_values({name: value for name, value in pairs if not value.startswith("--") and len(name) < 60})
 
 
 class Masker:
-    """A secret that is recognised in one place is masked in all."""
+    """Masks secrets in text. It remembers each one that it recognises, and then masks that value everywhere."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values: list[str] = []

@@ -1,4 +1,4 @@
-"""The flags of the magics and of the command line."""
+"""Defines the flags of the magics and of the command line."""
 
 import argparse
 import difflib
@@ -28,7 +28,7 @@ ALL_CORES: Shape = (0, 0)
 
 @dataclass(frozen=True)
 class SetupOptions:
-    """The flags of `%tpu_setup`."""
+    """Holds the flags of `%tpu_setup`."""
 
     device: str = "auto"
     cores: Shape | None = None
@@ -44,7 +44,7 @@ class SetupOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The flags of `%%tpu_train` and `%tpu_run`."""
+    """Holds the flags of `%%tpu_train` and `%tpu_run`."""
 
     mode: str = "auto"
     cores: Shape | None = None
@@ -105,7 +105,7 @@ def _names(text: str) -> list[str]:
 
 
 class _AddNames(argparse.Action):
-    """Repeated flags add up. `--out +a` goes to `also_out`."""
+    """Adds up the names of a repeated flag. Those of `--out +a` go to `also_out`."""
 
     def __call__(self, parser: Any, parsed: argparse.Namespace, text: Any, flag: str | None = None) -> None:
         is_out, text = self.dest == "out", text.strip()
@@ -135,7 +135,7 @@ def _whole_number(text: str) -> int:
 
 
 def _run_name(text: str) -> str:
-    """It names a folder, so an accent must give the same bytes however it was typed."""
+    """Checks and normalises a --name. It names a folder, so an accent must give the same bytes however it is typed."""
     name = unicodedata.normalize("NFC", text)
     letters = "".join(character for character in name if not unicodedata.category(character).startswith("M"))
     if not re.fullmatch(r"\w[\w.-]{0,99}", letters) or len(name.encode()) > 200:
@@ -329,6 +329,7 @@ def _restored_names(text: str) -> list[str]:
 
 
 def built(prog: str, *parts: Callable[[Parser], None]) -> Parser:
+    """Returns a parser to which each of `parts` has added its flags."""
     parser = Parser(prog)
     for add in parts:
         add(parser)
@@ -336,7 +337,7 @@ def built(prog: str, *parts: Callable[[Parser], None]) -> Parser:
 
 
 def options_from_keywords(function: str, keywords: dict[str, Any]) -> RunOptions:
-    """Through the magic's own parser, so that both take the same values."""
+    """Turns keywords into options through the magic's own parser, so that both take the same values."""
     known, words = [part.name for part in fields(RunOptions) if part.name != "also_out"], []
     for name, value in keywords.items():
         if name not in known:

@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(args if args is None else self._tidied(args), namespace)
 
     def _tidied(self, words: Sequence[str]) -> list[str]:
-        """Up to a script or a subcommand, whose words are their own."""
+        """Normalises flags and joins each to its value. It stops at a script or subcommand, whose words are its own."""
         positional = [action.nargs for action in self._actions if not action.option_strings]
         passes_on = argparse.REMAINDER in positional or argparse.PARSER in positional
         rest, tidy = list(words)[::-1], []
@@ -67,7 +67,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _whole_value(action: argparse.Action, value: str, rest: list[str], has_positionals: bool) -> str:
-    """Takes from `rest` the words that belong to it, as in `2 GB` and `a, b`."""
+    """Returns the value with the words that belong to it, as in `2 GB` and `a, b`. It removes those from `rest`."""
     is_a_list, is_a_quantity = "," in str(action.metavar), action.metavar in ("T", "SIZE")
     while rest and not rest[-1].startswith("-") and not _FLAG.fullmatch(rest[-1]):
         if is_a_list and (value.endswith((",", "+")) or rest[-1].startswith(",")):

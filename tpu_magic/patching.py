@@ -1,7 +1,7 @@
-"""The one way in which we change other libraries. docs/patches.md lists every target.
+"""Provides the one way in which we change other libraries. docs/patches.md lists every target.
 
-Each patch names the feature that requires it, or is `OPTIONAL`. `worker/checks/missing_patches.py` warns of a required one
-whose target this release lacks, and refuses its feature.
+Each patch names the feature that requires it, or is `OPTIONAL`. `worker/checks/missing_patches.py` warns of a required
+one whose target this release lacks, and refuses its feature.
 """
 
 import enum
@@ -22,7 +22,7 @@ OPTIONAL = None
 
 
 class Feature(enum.Enum):
-    """What a patch is required for. The value completes the words "which tpu_magic needs"."""
+    """Says what a patch is required for. The value completes the words "which tpu_magic needs"."""
 
     TRAINING = "to train correctly with it"
     RESUMING = "to resume a Trainer, and to stop it in time"
@@ -36,7 +36,7 @@ class Feature(enum.Enum):
 
 @dataclass
 class Patch:
-    """One that this process has asked for. `has_applied` is None until its module is imported."""
+    """Records a patch that this process has asked for. `has_applied` is None until its module is imported."""
 
     module: str
     attribute: str
@@ -49,7 +49,7 @@ class Patch:
 
     @property
     def is_missing(self) -> bool:
-        """Whether its library is imported, and lacks the attribute or the whole module."""
+        """Says whether the library is imported, and lacks the attribute or the whole module."""
         if self.has_applied is not None:
             return not self.has_applied
         if self.library not in sys.modules or self.module in sys.modules:
@@ -95,7 +95,7 @@ def substitute(target: str, make: Callable[[Any], Any], required_for: Feature | 
 
 
 def wrap(target: str, wrapper: Callable[..., Any], required_for: Feature | None) -> Callable[[], None]:
-    """Calls of the target become `wrapper(original, *args, **kwargs)`."""
+    """Turns calls of the target into `wrapper(original, *args, **kwargs)`. Returns what undoes that."""
 
     def make(original: Any) -> Any:
         # A plain function under the target's name: wrapt's own proxy cannot be pickled.
@@ -111,7 +111,7 @@ def wrap(target: str, wrapper: Callable[..., Any], required_for: Feature | None)
 
 
 def unpatched(function: Any) -> Any:
-    """Without the wrappers that `wrap` has put around it."""
+    """Returns the function without the wrappers that `wrap` has put around it."""
     while getattr(function, "__code__", None) in _WRAPPER_CODE:
         function = function.__wrapped__
     return function

@@ -1,4 +1,7 @@
-"""Durations, sizes and lists of cores, as people type and read them."""
+"""Parses and formats durations, sizes and lists of cores, as people type and read them.
+
+The patterns are our own, because `1:30` and `1,5h` must be refused with their cause, and not guessed.
+"""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +26,7 @@ _PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
 
 
 def is_part_of_a_quantity(word: str) -> bool:
-    """As the `min` of `30 min`, or the `30m` of `1h 30m`."""
+    """Says whether the word can continue a duration or size, as `min` does in `30 min`, and `30m` in `1h 30m`."""
     return re.sub(rf"^{_NUMBER}", "", word.lower()) in ("", *_SECONDS, *_BYTES)
 
 
@@ -82,7 +85,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def core_list(ranks: Iterable[int], noun: str = "core") -> str:
-    """For example 'core 3', or 'cores 0-2, 4-7'."""
+    """Formats ranks as, for example, 'core 3' or 'cores 0-2, 4-7'."""
     ordered = sorted(set(ranks))
     spans: list[list[int]] = []
     for rank in ordered:

@@ -1,4 +1,4 @@
-"""What a notebook's statements lead to, through its imports and its own functions."""
+"""Works out what a notebook's statements lead to, through its imports and its own functions."""
 
 import ast
 import re
@@ -26,7 +26,7 @@ def last_word(node: ast.AST) -> str:
 
 
 def _calls_in(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
-    """Those that run with the statements, and not later in a function that they define."""
+    """Yields the calls that run with the statements, and not later in a function that they define."""
     pending = list(statements)[::-1]
     while pending:
         if not isinstance(node := pending.pop(), _Function | ast.Lambda):
@@ -36,14 +36,14 @@ def _calls_in(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
 
 
 def handed_on(call: ast.Call) -> str:
-    """The function that a Process, a Thread or a pool is to run."""
+    """Returns the name of the function that a Process, a Thread or a pool is to run."""
     given = [keyword.value for keyword in call.keywords if keyword.arg == "target"]
     given += call.args[:1] if last_word(call) in ("submit", "apply", "apply_async") else []
     return last_word(given[0]) if given else ""
 
 
 class Reach:
-    """A function goes by its name, and a method by its name with a dot before it."""
+    """Holds the notebook's call graph. A function goes by its name, and a method by its name with a dot before it."""
 
     def __init__(self, cells: list[CodeCell]) -> None:
         # A function may use an import from a later cell; where a name is imported twice, the latest so far wins.
@@ -67,7 +67,7 @@ class Reach:
         self._leading: dict[Test, set[str]] = {}
 
     def name(self, node: ast.AST) -> str:
-        """The full name of what is imported, or of what a call calls; otherwise empty."""
+        """Returns the full name of what is imported, or of what a call calls. Anything else has the empty name."""
         return self._names.get(node.func if isinstance(node, ast.Call) else node, "")
 
     def is_launch(self, call: ast.Call) -> bool:
@@ -100,7 +100,7 @@ class Reach:
         return self._leading[wanted]
 
     def executed(self, statements: list[ast.stmt], wanted: Test) -> list[ast.Call]:
-        """The calls among them that are wanted, or that lead to such a call in a notebook function."""
+        """Returns the statements' calls that are wanted, or that lead to such a call in a notebook function."""
         leading = self._leading_to(wanted)
         return [call for call in _calls_in(statements) if wanted(call) or leading & {*self._callees(call, wanted)}]
 

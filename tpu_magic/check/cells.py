@@ -20,7 +20,7 @@ _TIMED = re.compile(r"(\s*(?:[\w.,\s]+=\s*)?)(%time(?:it)?\s+)(?=\w)")
 
 @dataclass
 class Command:
-    """A shell line or a magic, which may go on over several lines."""
+    """Holds a shell line or a magic, which may go on over several lines."""
 
     first_line: int
     last_line: int
@@ -29,7 +29,7 @@ class Command:
 
 @dataclass
 class CodeCell:
-    """One cell, split into its Python and its commands."""
+    """Holds one cell, split into its Python and its commands."""
 
     # From 1, counting cells of every kind.
     number: int
@@ -55,7 +55,7 @@ class CodeCell:
 
     @property
     def runs_here(self) -> bool:
-        """As opposed to a script that is written to a file, or given to another interpreter."""
+        """Says whether the kernel runs the cell, and does not write it to a file or give it to another interpreter."""
         return _WRAPPING_MAGICS.issuperset(self.magics)
 
     @cached_property
@@ -84,7 +84,10 @@ def parse_code_cell(number: int, source: str) -> CodeCell:
 
 
 def _statement_starts(python: list[str]) -> Iterator[int]:
-    """The caller may replace each line that it is given. A `%` inside a string or a bracket begins no magic."""
+    """Yields the index of each line that begins a statement. The caller may replace each line that it is given.
+
+    A `%` inside a string or a bracket begins no magic.
+    """
     quote, depth, is_continued = "", 0, False
     for index in range(len(python)):
         if not (quote or depth or is_continued):

@@ -1,4 +1,4 @@
-"""`tpu-magic check`: the faults of a notebook."""
+"""Finds the faults of a notebook, for `tpu-magic check`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from tpu_magic.check.removed import RemovedNames
 
 @dataclass
 class Checked:
-    """A notebook's cells, and what is wrong in them."""
+    """Holds a notebook's cells, and what is wrong in them."""
 
     cells: list[CodeCell]
     reach: Reach

@@ -55,7 +55,7 @@ class CodeChecker:
             yield from self._early_device(cell)
 
     def _counts(self, node: ast.expr, depth: int = 0) -> Iterator[int]:
-        """The whole numbers that it may be."""
+        """Yields the whole numbers that the expression may stand for."""
         if isinstance(node, ast.Constant) and type(node.value) is int:
             yield node.value
         elif depth < 4:
@@ -88,7 +88,10 @@ class CodeChecker:
             yield Finding(cell.number, old.lineno, diagnosis, replacing(cell, old, new) if can_edit else None)
 
     def _early_device(self, cell: CodeCell) -> Iterator[Finding]:
-        """A watched cell has processes of its own, so it can spoil only its own spawn."""
+        """Finds uses of the device that come before a spawn, or that the guard will stop.
+
+        A `%%tpu_train` cell has processes of its own, so it can spoil only its own spawn.
+        """
         own = max((launch.lineno for launch in self._reach.launches(cell)), default=0)
         for use in self._reach.device_uses(cell):
             code = ast.unparse(use)[:80]

@@ -14,7 +14,7 @@ SIZE_LIMIT = 256 * MIB
 
 
 def read_notebook(path: Path) -> dict[str, Any]:
-    """In format 4, and otherwise as it stands: nbformat's own reader would add and drop fields."""
+    """Returns the notebook in format 4, and otherwise as it stands: nbformat's own reader would add and drop fields."""
     try:
         with open(path, "rb") as file:
             too_large = path.stat().st_size > SIZE_LIMIT

@@ -1,4 +1,4 @@
-"""A fault in a notebook, with the edit that mends it if there is a safe one."""
+"""Defines a fault in a notebook, and the edit that mends it."""
 
 import ast
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis
 
 @dataclass(frozen=True)
 class Edit:
-    """Lines count from 1 and columns are characters."""
+    """Replaces a stretch of a cell with `text`. Lines count from 1, and columns are characters."""
 
     start: tuple[int, int]
     end: tuple[int, int]
@@ -21,7 +21,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault at one line, with the edit that mends it if there is one."""
+    """Describes a fault at one line, with the edit that mends it if there is a safe one."""
 
     cell: int
     line: int

@@ -1,4 +1,4 @@
-"""Puts `%%tpu_train` above a launch, so that later cells still find what they use."""
+"""Puts `%%tpu_train` above the code that spawns the cores, in such a way that later cells still find what they use."""
 
 import ast
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def last_readers(cells: list[CodeCell]) -> dict[str, int]:
-    """By name, the last cell that takes it from the notebook."""
+    """Returns, by name, the last cell that takes it from the notebook."""
     found = {}
     for cell in cells:
         reads = analyse(cell.tree)
@@ -29,7 +29,7 @@ def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _bound(statements: list[ast.stmt], reach: Reach) -> tuple[set[str], set[str]]:
-    """The names that they assign, and those that cannot come back from a run, as a Trainer cannot."""
+    """Returns the names that the statements assign, and those that cannot come back from a run, as a Trainer cannot."""
     block = ast.Module(statements, [])
     inner = {part for node in walk(block) if isinstance(node, _DEFINITIONS) for part in node.body}
     nodes = list(walk(block, inner))
@@ -45,7 +45,7 @@ def _bound(statements: list[ast.stmt], reach: Reach) -> tuple[set[str], set[str]
 
 
 def watched(cell: CodeCell, reach: Reach, readers: dict[str, int]) -> list[list[str]] | str:
-    """The lines of the one or two cells that replace it; or why a person must do it."""
+    """Returns the lines of the one or two cells that replace this one, or else what a person must do first."""
     body = cell.tree.body
     first = next(at for at, statement in enumerate(body) if reach.executed([statement], reach.is_launch))
     start, (earlier, _), (later, staying) = body[first].lineno, _bound(body[:first], reach), _bound(body[first:], reach)

@@ -12,7 +12,7 @@ from tpu_magic.errors import BadUsage
 
 
 def diagnose_file(name: str) -> Diagnosis | None:
-    """`-` is standard input."""
+    """Diagnoses the log in this file. The name `-` means standard input."""
     try:
         if name == "-":
             if sys.stdin.isatty():

@@ -1,4 +1,4 @@
-"""`tpu-magic check --fix`: a migrated copy of a notebook."""
+"""Writes a migrated copy of a notebook, for `tpu-magic check --fix`."""
 
 import copy
 import hashlib
@@ -24,7 +24,7 @@ _TPU_NAME = re.compile(r"""[^#]*(?:environ(?:\[|\.get\(|\.setdefault\()|getenv\(
 
 @dataclass
 class Migration:
-    """Changes go by the original's cell numbers, and what needs a person by the copy's."""
+    """Lists the changes by the original's cell numbers, and what needs a person by the copy's."""
 
     changes: list[str]
     needs_a_person: list[str]
@@ -53,7 +53,7 @@ def migrate(notebook: dict[str, Any], checked: Checked, original: Path, target: 
 
 
 def _reads_of_tpu_name(cells: list[CodeCell]) -> list[str]:
-    """Old notebooks ask for it to find out whether there is a TPU."""
+    """Lists the lines that read TPU_NAME, as old notebooks do to find out whether there is a TPU."""
     lines = [(cell, at, line) for cell in cells for at, line in enumerate(cell.lines, 1) if _TPU_NAME.match(line)]
     if any(re.search(r"""TPU_NAME["']\]\s*=[^=]|setdefault""", line) for *_, line in lines):
         return []
@@ -66,7 +66,7 @@ def _signature(notebook: dict[str, Any], original: Path) -> str:
 
 
 def _check_target(target: Path, original: Path, migrated: dict[str, Any]) -> None:
-    """It may be replaced only if nothing is lost by that."""
+    """Refuses to replace an existing file, unless nothing is lost by that."""
     if not target.is_file() or not target.stat().st_size:
         return
     if target.samefile(original):

@@ -1,7 +1,6 @@
-"""Finds install recipes and settings that no longer work, in a notebook's shell commands.
+"""Finds install recipes and settings that no longer work, in a notebook's shell commands and in its Python.
 
-Finds what a notebook's Python does to the environment, and the recipes that it runs through a shell.
-Takes the install of torch out of a shell line, and leaves every other command in it.
+Its edits take the install of torch out of a shell line, and leave every other command in it.
 """
 
 import ast
@@ -46,7 +45,7 @@ _NOT_ALWAYS_SET = re.compile(r"(CLOUD_)?TPU_\w+|XRT_\w+|LD_PRELOAD")
 
 
 def steps_of(text: str) -> list[str]:
-    """The commands, and between each two their separator."""
+    """Splits a shell line into its commands, with the separator between each two."""
     parts, start = list[str](), 0
     for match in _SEPARATOR.finditer(text):
         if match[1]:
@@ -56,7 +55,7 @@ def steps_of(text: str) -> list[str]:
 
 
 def without_torch(text: str, expand: Expand) -> str | None:
-    """The same text if nothing is to go, and None if that cannot be done safely."""
+    """Removes the install of torch. Returns the same text if nothing is to go, and None if it cannot be done safely."""
     parts = steps_of(text)
     kept = [_step_without_torch(step, expand) for step in parts[::2]]
     if kept == parts[::2]:
@@ -96,7 +95,10 @@ def legacy_setting(name: str) -> Diagnosis:
 
 
 class Recipes:
-    """A command may name a wheel by a variable, so this knows the text that each was last given."""
+    """Checks the shell commands.
+
+    One may name a wheel by a variable, so this knows the text that each was last given.
+    """
 
     def __init__(self, cells: list[CodeCell]) -> None:
         self._cells = cells
@@ -138,7 +140,7 @@ class Recipes:
         return None
 
     def conflicts_with_setup(self) -> Iterator[Finding]:
-        """What was right beside the notebook's own torch, and is not beside the one of `%tpu_setup`."""
+        """Finds installs that were right beside the notebook's own torch, and are wrong beside that of `%tpu_setup`."""
         for cell, command in [(own, one) for own in self._cells for one in own.commands]:
             if not PIP.search(text := command.text):
                 continue
@@ -187,6 +189,7 @@ def _texts(node: ast.AST) -> list[str]:
 
 
 def check_settings(cell: CodeCell, reach: Reach) -> Iterator[Finding]:
+    """Finds faults in what a cell's Python does to the environment, and in the recipes that it runs through a shell."""
     simple = [node for node in cell.nodes if isinstance(node, ast.Assign | ast.Expr | ast.Assert | ast.Delete)]
     statements = {part: statement for statement in simple for part in ast.walk(statement)}
     guards = (node for node in cell.nodes if isinstance(node, ast.Try | ast.With) or _asks_for_a_variable(node, reach))
@@ -218,7 +221,7 @@ def _shell_call(cell: CodeCell, call: ast.Call, statement: ast.stmt | None) -> I
 
 
 def _removed_variable(node: ast.AST, name: str) -> str | None:
-    """Of a removal that raises if the variable is not set. One with a default has the empty name."""
+    """Returns the variable of a removal that raises if it is not set. A removal with a default has the empty name."""
     if isinstance(node, ast.Call) and name == "os.environ.pop":
         return str(getattr(node.args[0], "value", "")) if len(node.args) == 1 and not node.keywords else ""
     if isinstance(node, ast.Subscript) and name == "os.environ" and isinstance(node.ctx, ast.Del):

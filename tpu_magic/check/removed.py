@@ -20,7 +20,7 @@ def _found(cell: CodeCell, line: int, removal: Removal, edit: Edit | None) -> Fi
 
 
 class RemovedNames:
-    """An import is rewritten under the name that it had, so that its uses stay as they are."""
+    """Finds removed names in a cell. An import is rewritten under its old name, so that its uses stay as they are."""
 
     def __init__(self, cells: list[CodeCell], reach: Reach) -> None:
         self._reach = reach

@@ -1,4 +1,4 @@
-"""One table of every diagnosis code, with its cause and its remedy."""
+"""Holds one table of every diagnosis code, with its cause and its remedy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Explanation(NamedTuple):
-    """What the troubleshooting page says about one code."""
+    """Holds what the troubleshooting page says about one code."""
 
     area: str
     cause: str
@@ -319,7 +319,7 @@ CATALOGUE = {code: Explanation(area, *entry) for area, codes in _TABLE.items() f
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What went wrong, on which cores, and what to do next. `details` holds tracebacks and stacks."""
+    """Says what went wrong, on which cores, and what to do next. `details` holds tracebacks and stacks."""
 
     code: str
     message: str
@@ -336,7 +336,7 @@ class Diagnosis:
         return self.headed(entry.area if entry and entry.area in ("Hang", "Warning") else "Error")
 
     def as_failure(self) -> str:
-        """Some codes are a warning in one run, and end another."""
+        """Words the diagnosis as the end of a run, also if its code is only a warning in other runs."""
         entry = CATALOGUE.get(self.code)
         return self.headed("Error") if entry and entry.area == "Warning" else str(self)
 
@@ -348,13 +348,13 @@ class Diagnosis:
 
 
 def finding(code: str, message: str = "", *, fix: str = "", cores: Iterable[int] = (), details: str = "") -> Diagnosis:
-    """A diagnosis that takes from the catalogue whatever the caller does not know better."""
+    """Returns a diagnosis, with the catalogue's cause and fix wherever the caller gives none."""
     entry = CATALOGUE[code]
     return Diagnosis(code, message or entry.cause, fix or entry.fix, sorted(set(cores)), details)
 
 
 def backend_mismatch(what: str, backend: str) -> Diagnosis:
-    """`what` is a clause about something that only the other backend has."""
+    """Diagnoses code that needs the other backend. `what` is a clause about something that only that backend has."""
     switch = f"`%tpu_setup --backend {'torch_tpu' if backend == 'torch_xla' else 'xla'}`"
     fix = f"switch with {switch}, or use only torch and `tpu`, which run on either."
     return finding("backend-mismatch", f"{what}, and the backend is {backend}.", fix=fix)

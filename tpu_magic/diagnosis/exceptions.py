@@ -1,4 +1,4 @@
-"""The code and the fix for an exception that has ended a run."""
+"""Chooses the diagnosis code and the fix for an exception that has ended a run."""
 
 import re
 
@@ -20,7 +20,10 @@ _MOST_TEXT = 20_000
 
 
 def explain_exception(headline: str, traceback: str, *, has_started: bool) -> tuple[str, str]:
-    """An empty fix is the code's own. What is the user's to correct stays `user-error`, and is never retried."""
+    """Returns the code and the fix. An empty fix means the catalogue's.
+
+    What is the user's to correct stays `user-error`, and is never retried.
+    """
     lines = traceback.splitlines()
     # Not the source lines or the variables, which may hold any words.
     frames = [line for line in lines if FRAME.search(line) and not line.startswith("    ")]
@@ -45,7 +48,7 @@ def explain_exception(headline: str, traceback: str, *, has_started: bool) -> tu
 
 
 def _gpu_library(headline: str, frames: list[str]) -> str | None:
-    """One that is missing, or that the error has come from."""
+    """Returns the GPU-only library that is missing, or that the error has come from."""
     places = [found[1] for frame in frames if (found := _PACKAGE.search(frame))]
     names = [missing_name(headline).partition(".")[0] if "No module named" in headline else "", *places]
     return next((name for name in names if name in gpu.LIBRARIES), None)

@@ -1,4 +1,4 @@
-"""What torch_xla has removed, and what stands in its place."""
+"""Knows what torch_xla has removed, and what stands in its place."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,10 @@ _ADVICE = {
 
 
 class Removal(NamedTuple):
-    """`name` is the part that is gone, and `successor` stands for the whole name that was looked up."""
+    """Describes a removal.
+
+    `name` is the part that is gone, and `successor` replaces the whole name that was looked up.
+    """
 
     name: str
     release: str

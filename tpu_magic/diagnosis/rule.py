@@ -1,4 +1,4 @@
-"""What a rule of the catalogue looks like."""
+"""Defines the form of a rule that recognises a failure."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ ON_XLA = "xla|pjrt|tpu|hlo|bad statusor|non-ok-status"
 
 
 class Rule(NamedTuple):
-    """All texts are in lower case. An empty fix or cause is that of the code."""
+    """Ties signs in a log to a code.
+
+    What is searched for is in lower case. An empty fix or cause is the catalogue's.
+    """
 
     code: str
     # One on each line. `*` stands for any text within a line.

@@ -32,7 +32,7 @@ def missing_name(error: str) -> str:
 
 
 class Match(NamedTuple):
-    """A rule, and the line of the log that fits it."""
+    """Holds a rule, and the line of the log that fits it."""
 
     rule: Rule
     line: str
@@ -48,7 +48,7 @@ class Match(NamedTuple):
 
 
 class _Sign(NamedTuple):
-    """`words` are for a quick no."""
+    """Holds one sign of a rule as a pattern. A log that lacks one of `words` needs no search for it."""
 
     rule: Rule
     words: list[str]

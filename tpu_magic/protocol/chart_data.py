@@ -1,4 +1,4 @@
-"""What a chart is drawn from. However long a run is, these stay small."""
+"""Defines the data that a chart is drawn from. It stays small however long a run is."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ Axis = Literal["step", "call", "second"]
 
 
 class Bin(NamedTuple):
-    """The values of all cores over a stretch of the axis that ends at `at`. `values` counts the finite ones."""
+    """Sums up all cores' values over a stretch of the axis that ends at `at`. `values` counts the finite ones."""
 
     at: int
     mean: float
@@ -34,6 +34,7 @@ class Bin(NamedTuple):
 
 
 def rebinned(bins: Sequence[Bin], most: int) -> tuple[Bin, ...]:
+    """Joins neighbouring bins, so that at most `most` are left."""
     size, fewer = math.ceil(len(bins) / most), list[Bin]()
     for index, part in enumerate(bins):
         fewer.append(fewer.pop().joined(part) if index % size else part)
@@ -42,7 +43,7 @@ def rebinned(bins: Sequence[Bin], most: int) -> tuple[Bin, ...]:
 
 @dataclass(frozen=True)
 class Trace:
-    """One name's values."""
+    """Holds the values of one metric from all cores, in bins."""
 
     bins: tuple[Bin, ...]
     # By rank, at the newest place that all have reached.
@@ -52,7 +53,7 @@ class Trace:
 
     @classmethod
     def of(cls, points: Sequence[Point], axis: Axis = "step") -> "Trace":
-        """Of one core. Values that all have the same step are drawn in their order."""
+        """Builds a trace from one core's points. Values that all have the same step are drawn in their order."""
         if axis == "step" and len(points) > 1 and points[0][0] == points[-1][0]:
             points, axis = [(call, value) for call, (_, value) in enumerate(points, 1)], "call"
         first = next((at for at, value in points if not math.isfinite(value)), None)
@@ -60,7 +61,7 @@ class Trace:
 
     @property
     def last(self) -> float:
-        """The mean of the cores'."""
+        """Returns the mean of the cores' latest values."""
         values = list(self.latest.values())
         return values[0] if min(values) == max(values) else sum(value / len(values) for value in values)
 
@@ -71,7 +72,7 @@ class Trace:
 
 
 class Mark(NamedTuple):
-    """Something that happened at a step."""
+    """Marks the step at which a checkpoint, a retry or an alarm happened."""
 
     step: int
     kind: Literal["checkpoint", "retry", "alarm"]

@@ -101,7 +101,7 @@ SEND_SHARDS, SEND_ALL, SENT = 1, 2, 3
 
 
 class Stage(IntEnum):
-    """How far a slot has got with its cell."""
+    """Says how far a core or the job process has got with its cell."""
 
     STARTING = 0
     LOADING = 1  # the runtime is up, and the notebook's names are being loaded

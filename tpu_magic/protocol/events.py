@@ -1,4 +1,4 @@
-"""Everything that can happen during a launch, other than a counter that moves."""
+"""Defines the events: everything that the kernel hears of a job, other than counters and output."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tpu_magic.protocol.snapshot import Call, EarlyRead, LoopProgress, Progress
 
 
 class Event:
-    """It travels with the slot that it is about. What is about the whole job has the body's."""
+    """Travels to the kernel with the slot that it is about. An event about the whole job has the job process's slot."""
 
 
 # Colab's Secrets, Kaggle's, and Colab's when huggingface_hub looks there by itself.
@@ -22,14 +22,14 @@ ON_ALL_CORES = "all "
 
 @dataclass(frozen=True)
 class Notice(Event):
-    """A remark for the summary. Each distinct one is shown once."""
+    """Carries a remark for the summary. Each distinct one is shown once."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Warned(Event):
-    """A warning for the summary."""
+    """Carries a warning for the summary."""
 
     diagnosis: Diagnosis
 
@@ -43,7 +43,7 @@ class Spoiled(Event):
 
 @dataclass(frozen=True)
 class Faulted(Event):
-    """A fault in our own watching."""
+    """Reports a fault in our own watching, which a `FaultGuard` has caught."""
 
     notice: str
     traceback: str
@@ -51,7 +51,7 @@ class Faulted(Event):
 
 @dataclass(frozen=True)
 class SecretsSeen(Event):
-    """Values that must not be recorded."""
+    """Names values that must not be recorded."""
 
     values: frozenset[str] = field(repr=False)
 
@@ -67,21 +67,21 @@ class SecretWanted(Event):
 
 @dataclass(frozen=True)
 class Displayed(Event):
-    """Rich output, by MIME type."""
+    """Carries rich output, by MIME type."""
 
     bundle: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Plotted(Event):
-    """Points of curves: the name, the step, the value, and whether tpu.log gave it."""
+    """Carries points of curves, each as the name, the step, the value, and whether tpu.log gave it."""
 
     points: list[tuple[str, int, float, bool]]
 
 
 @dataclass(frozen=True)
 class Forwarded(Event):
-    """A call for an object of the notebook's. The arguments are a `transfer.messages.Message`."""
+    """Carries a call for an object of the notebook's. The arguments are a `transfer.cpu_pickling.Message`."""
 
     target: Hashable
     method: str
@@ -90,7 +90,7 @@ class Forwarded(Event):
 
 @dataclass(frozen=True)
 class Tuned(Event):
-    """The settings of an optimizer whose first step has averaged gradients, and which step of its core that was."""
+    """Carries the settings of an optimizer whose first step has averaged gradients, and its core's step then."""
 
     step: int
     settings: dict[str, str]
@@ -105,19 +105,19 @@ class Adapted(Event):
 
 @dataclass(frozen=True)
 class WeightsSampled(Event):
-    """Some values of weights that should be the same on all cores, after that many steps of that optimizer."""
+    """Carries some values of weights that should be the same on all cores, after `step` steps of that optimizer."""
 
     optimizer: int
     step: int
     values: tuple[tuple[float, ...], ...]
     is_reduced: bool
-    # The board's count of the collectives that an early read has made the device run twice.
+    # The counter RERUNS: how many collectives an early read has made the device run twice.
     reruns: int = 0
 
 
 @dataclass(frozen=True)
 class BatchSampled(Event):
-    """Checksums of what a core has trained on in a step that averaged gradients, and of the loss that it gave."""
+    """Carries a checksum of what a core has trained on in a step that averaged gradients, and the loss that it gave."""
 
     step: int
     data: int
@@ -126,7 +126,7 @@ class BatchSampled(Event):
 
 @dataclass(frozen=True)
 class ResultsSampled(Event):
-    """A checksum for each of a core's variables that the cell has made or trained."""
+    """Carries a checksum for each of a core's variables that the cell has made or trained."""
 
     checksums: dict[str, int]
 
@@ -141,14 +141,14 @@ class BarMoved(Event):
 
 @dataclass(frozen=True)
 class LookedAhead(Event):
-    """What core 0's loops say of the whole run."""
+    """Says how far the whole run has got, judging by core 0's loops."""
 
     loop_progress: LoopProgress | None
 
 
 @dataclass(frozen=True)
 class CallNamed(Event):
-    """What an id in the ledger stands for."""
+    """Says which call an id in the collective log stands for."""
 
     id: int
     call: Call
@@ -177,7 +177,7 @@ class LoggedPending(Event):
 
 @dataclass(frozen=True)
 class StacksSeen(Event):
-    """Where a core's own thread is, and its other threads."""
+    """Says where a core's own thread is, and where its other threads are."""
 
     own: Stack
     helpers: tuple[Stack, ...]
@@ -185,7 +185,7 @@ class StacksSeen(Event):
 
 @dataclass(frozen=True)
 class StacksDumped(Event):
-    """The same by signal, for a core that cannot say it. `has_crashed` marks the thread at fault."""
+    """Carries stacks dumped by a signal, for a core that cannot send them. `has_crashed` marks the thread at fault."""
 
     own: Stack = ()
     workers: tuple[Stack, ...] = ()
@@ -194,21 +194,21 @@ class StacksDumped(Event):
 
 @dataclass(frozen=True)
 class RamUsed(Event):
-    """A core's own last measurement, since a short run ends before the host has looked."""
+    """Carries a core's own last measurement of its RAM, since a short run ends before the host has looked."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class Spawned(Event):
-    """The body is starting this many cores."""
+    """The job process is starting this many cores."""
 
     cores: int
 
 
 @dataclass(frozen=True)
 class Checkpointed(Event):
-    """One was written or resumed from. `progress` tells it from the one before."""
+    """A checkpoint was written or resumed from. `progress` tells it from the one before."""
 
     path: str
     position: str
@@ -233,7 +233,7 @@ class NothingLeft(Event):
 
 @dataclass(frozen=True)
 class ResultsWritten(Event):
-    """The JSON of their manifest. Hollow ones get their weights from the next checkpoint."""
+    """Carries the JSON of the results' manifest. With `lacks_weights`, the weights come from the next checkpoint."""
 
     manifest: dict[str, Any]
     lacks_weights: bool = False
@@ -271,7 +271,7 @@ class Prompted(Event):
 
 @dataclass(frozen=True)
 class DebuggerLeft(Event):
-    """By `continue`, or by `quit`. `text` is what it has said since its last prompt."""
+    """A core has left its debugger, by `continue` or `quit`. `text` is what that has said since its last prompt."""
 
     text: str
     has_quit: bool
@@ -286,7 +286,7 @@ class Raised(Event):
     site: Frame | None
     diagnosis: Diagnosis | None
     exit_status: int
-    # The exception itself, as a `transfer.messages.Message`, if a function was called.
+    # The exception itself, as a `transfer.cpu_pickling.Message`, if a function was called.
     error: Any = None
 
 

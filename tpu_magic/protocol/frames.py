@@ -1,4 +1,4 @@
-"""Stack frames as plain data, named the way the user knows them."""
+"""Represents stack frames as plain data, named the way the user knows them."""
 
 import functools
 import linecache
@@ -18,7 +18,7 @@ VARIABLES_HEADING = "Variables in"
 
 
 class Frame(NamedTuple):
-    """One line of a stack. `user` says that it is the user's own code."""
+    """Describes one line of a stack. `user` says that it is the user's own code."""
 
     place: str
     line: int
@@ -48,7 +48,7 @@ def is_library(filename: str) -> bool:
 
 
 def is_users_code(frame: FrameType) -> bool:
-    """Also code that the user has given to `exec`."""
+    """Says whether the frame runs the user's code, which includes code that the user has given to `exec`."""
     return frame.f_code.co_filename == "<string>" or not is_library(frame.f_code.co_filename)
 
 
@@ -59,12 +59,12 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def user_line(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's own code. Stacks run from the outside in."""
+    """Returns the innermost frame of the user's own code. Stacks run from the outside in."""
     return next((frame for frame in reversed(stack) if frame.user), None)
 
 
 def quoted(frame: Frame | None, note: str = "") -> str:
-    """The frame as an indented line to append to a message; nothing if it is unknown."""
+    """Returns the frame as an indented line to append to a message, or nothing if it is unknown."""
     return f"\n  {note}{frame}" if frame else ""
 
 
@@ -81,7 +81,7 @@ def format_stack(stack: Sequence[Frame]) -> str:
 
 @dataclass
 class Sources:
-    """The cells that a run's code comes from: by file name, a label such as 'Cell 7' and the text."""
+    """Holds the cells that a run's code comes from: by file name, a label such as 'Cell 7' and the text."""
 
     cells: dict[str, tuple[str, str]] = field(default_factory=dict)
 
@@ -104,16 +104,16 @@ class Sources:
         return self.frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
     def live_stack(self, places: Sequence[tuple[str, int, str]]) -> Stack:
-        """Takes each frame's file, line and function, from the inside out."""
+        """Builds a stack from each frame's file, line and function, which are given from the inside out."""
         return _from_user_code([self.frame(*place) for place in reversed(places) if not is_ours(place[0])])
 
     def printed_stack(self, text: str) -> Stack:
-        """The frames that a traceback or a dump mentions, in its order."""
+        """Returns the frames that a traceback or a dump mentions, in its order."""
         found = _PRINTED_FRAME.findall(text)
         return tuple(self.frame(file, int(line), name) for file, line, name in found if not is_ours(file))
 
     def dumped_stacks(self, text: str) -> dict[int, Stack]:
-        """The newest stack of each thread in faulthandler's output; under 0, the thread that faulted."""
+        """Returns the newest stack of each thread in faulthandler's output. The thread that faulted is also under 0."""
         stacks = {}
         parts = _DUMPED_THREAD.split(text)
         for kind, ident, job_process in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
@@ -129,7 +129,7 @@ class Sources:
 
 
 def _from_user_code(frames: Sequence[Frame]) -> Stack:
-    """Drops the launch machinery below the user's first frame, and bounds a runaway recursion."""
+    """Drops the frames of the start-up below the user's first frame, and bounds a runaway recursion."""
     # Below a fork's own frames lie those of the code that forked it.
     forked = max((index for index, frame in enumerate(frames) if frame.function == "_bootstrap"), default=0)
     first = next((index for index, frame in enumerate(frames) if frame.user and index >= forked), forked)

@@ -1,4 +1,4 @@
-"""What the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
+"""Defines what the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
 
 import re
 import time
@@ -19,9 +19,9 @@ ONE_PROGRAM = ("single", "spmd")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the cores are: on each of `hosts`, `processes` processes of `threads` cores each.
+    """Says where the cores are: each of `hosts` has `processes` processes of `threads` cores each.
 
-    A report has a slot for each core, host by host, and then one for each host's body, with host 0's last.
+    A report has a slot for each core, host by host, and then one for each host's job process, with host 0's last.
     """
 
     device: Literal["tpu", "cpu"]
@@ -42,11 +42,11 @@ class Layout:
 
     @property
     def job_processes(self) -> range:
-        """Their slots, by host."""
+        """Returns the slots of the job processes, by host."""
         return range(self.cores + self.hosts - 1, self.cores - 1, -1)
 
     def slot_of(self, host: int, index: int) -> int:
-        """`index` is that on the host's own board."""
+        """Returns the slot in a report for the slot `index` of that host's own counters."""
         return host * self.host_cores + index if 0 <= index < self.host_cores else self.job_processes[host]
 
     def host_of(self, slot: int) -> int:
@@ -69,7 +69,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Program:
-    """A cell, or a script if it has `argv`."""
+    """Holds the code of a cell, or of a script if it has `argv`."""
 
     filename: str
     source: str
@@ -82,7 +82,7 @@ class Program:
 
 @dataclass(frozen=True)
 class ResultRules:
-    """What a success puts into the notebook: `names`, or if that is None, everything; and `also`."""
+    """Says what a success puts into the notebook: `names`, or everything if that is None, and `also`."""
 
     names: list[str] | None = None
     also: list[str] = field(default_factory=list)
@@ -102,7 +102,7 @@ class ResultRules:
 
 @dataclass(frozen=True)
 class CheckpointRules:
-    """Where a cell's checkpoints go, and where it may resume from."""
+    """Says where a cell's checkpoints go, and where it may resume from."""
 
     folder: str = ""
     resume_from: str = ""
@@ -115,12 +115,12 @@ class CheckpointRules:
 
 @dataclass(frozen=True)
 class Pod:
-    """What a job that spans hosts knows of them."""
+    """Holds what a job that spans hosts knows of them."""
 
     host: int
     # By host.
     addresses: tuple[str, ...]
-    # The socket of this host's post office, and the name that the launch has there.
+    # The socket of this host's `ExchangeServer`, and the name that this start of the job has there.
     exchange_socket: str
     launch: str
     # The same on all hosts, for a library that opens a port.
@@ -133,7 +133,7 @@ class Pod:
 
 @dataclass(frozen=True)
 class Job:
-    """The cores of one launch, and the surroundings that they get."""
+    """Says which cores to start, and with which folder, environment and process state."""
 
     mode: Mode
     layout: Layout
@@ -144,7 +144,7 @@ class Job:
     withheld: dict[str, str] = field(default_factory=dict)
     # Dotted names in libraries that the launcher imports once, for this and all later runs.
     preload: list[str] = field(default_factory=list)
-    # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
+    # The pickled `ProcessState` of `transfer/to_cores/process_state.py`, which must not be opened in the launcher.
     process_state: bytes = b""
     backend: str = "torch_xla"
     attempt: int = 1
@@ -162,26 +162,26 @@ class Job:
 
     @property
     def runners(self) -> int:
-        """How many slots run each cell."""
+        """Returns how many slots run each cell."""
         return self.layout.cores if self.mode == "cores" else self.layout.hosts
 
 
 @dataclass(frozen=True)
 class ProcessChanges:
-    """What the notebook has changed about itself since the last cell on kept cores."""
+    """Holds what has changed in the kernel's process since the last cell on kept cores."""
 
     directory: str | None = None
     path: list[str] | None = None
     # None removes a variable.
     environment: dict[str, str | None] = field(default_factory=dict)
-    # As a job's. Its random states count only if the notebook has been seeded anew.
+    # As in `Job`. Its random states count only if the notebook has been seeded anew.
     process_state: bytes = b""
     is_reseeded: bool = False
 
 
 @dataclass(frozen=True)
 class KeptUpdate:
-    """For a cell on cores that have run others: how their variables stand to the notebook's."""
+    """Tells kept cores, before a further cell, how their variables compare with the notebook's."""
 
     # Those that the cell may use. Of them, the notebook has a copy of `alike`, and a failed cell has set `unreturned`.
     reached: frozenset[str] = frozenset()
@@ -200,7 +200,7 @@ class KeptUpdate:
 
 @dataclass(frozen=True)
 class DeviceNames:
-    """What the notebook's source says about the variables, attributes and keys that hold its choice of a device."""
+    """Holds what the notebook's source says about the variables, attributes and keys with its choice of a device."""
 
     # Those that are set by asking for CUDA, or are used as a device.
     devices: frozenset[str] = frozenset()
@@ -215,7 +215,7 @@ class DeviceNames:
 
 @dataclass(frozen=True)
 class Cell:
-    """One piece of code for the cores of a launch, and what is to come of it."""
+    """Holds one piece of code for a job's cores, with the rules for its results, checkpoints and seeds."""
 
     program: Program
     sources: Sources

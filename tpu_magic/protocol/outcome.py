@@ -1,4 +1,4 @@
-"""What is known about a run."""
+"""Defines the outcome of a run: the `Run` that users get, and the `Ending` of a cell."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Status = Literal["running", "succeeded", "failed", "hung", "stopped"]
 
 @dataclass(frozen=True)
 class CoreSummary:
-    """One core, as its run left it."""
+    """Describes one core, as its run left it."""
 
     rank: int
     pid: int
@@ -23,7 +23,7 @@ class CoreSummary:
 
 @dataclass
 class Run:
-    """One run of a cell or script. `cores` and `metrics` are those of its last attempt."""
+    """Describes one run of a cell or script. `cores` and `metrics` are those of its last attempt."""
 
     id: str
     directory: Path
@@ -43,7 +43,7 @@ class Run:
 
 
 class Button(Enum):
-    """What the user can click during a run, by its label."""
+    """Lists what the user can click during a run. The values are the labels."""
 
     STOP = "Stop"
     RESET = "Reset"
@@ -53,7 +53,7 @@ class Button(Enum):
 
 @dataclass(frozen=True)
 class Ending:
-    """How a cell has ended, or is to be ended."""
+    """Says how a cell has ended, or is to be ended."""
 
     status: Status
     diagnosis: Diagnosis | None = None

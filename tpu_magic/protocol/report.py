@@ -1,4 +1,4 @@
-"""What a host says about its cores at one moment. Plain data, which can cross a network. Sizes are bytes."""
+"""Defines what a host says about its cores at one moment. It is plain data, to cross a network. Sizes are bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from tpu_magic.protocol.snapshot import Memory
 
 @dataclass(frozen=True)
 class Reading:
-    """The CPU seconds and the I/O that a core has used so far, less its chatter."""
+    """Holds the CPU seconds and the I/O that a core has used so far, less its background and repeated output."""
 
     at: float
     thread_cpu: float
@@ -30,9 +30,9 @@ class Reading:
 
 @dataclass(frozen=True)
 class SlotReport:
-    """One core, or the body. Output, the ledger and a reading are each reported once."""
+    """Describes one core, or the job process. Output, the collective log and a reading are each reported once."""
 
-    # Laid out as in `counter_file.py`, up to the ledger.
+    # Laid out as in `counters.py`, up to the collective log.
     counters: Sequence[int]
     stdout: bytes = b""
     stderr: bytes = b""
@@ -42,18 +42,18 @@ class SlotReport:
     # Of the process with its children, and of the children alone.
     ram: int = 0
     children_ram: int = 0
-    # Looked at only once an order is given.
+    # Looked at only once the kernel has given a command.
     is_running: bool = True
 
 
 @dataclass(frozen=True)
 class Report:
-    """All that is new since the last one. `Layout` says which slot is whose."""
+    """Holds all that is new since the last report. `Layout` says which slot is whose."""
 
     slots: tuple[SlotReport, ...]
     # In the order in which they happened, each with its slot.
     events: tuple[tuple[int, Event], ...] = ()
-    # On a pod, each of the host where it is worst.
+    # On a pod, each of these three is that of the host where it is worst.
     memory: Memory | None = None
     ram: int = 0
     is_ram_exact: bool = False
@@ -64,6 +64,6 @@ class Report:
     # Whether the launcher has imported the backend, and whether it has forked the job.
     is_warm: bool = True
     has_job: bool = True
-    # On the clock of the board's STARTED_NS.
+    # On the clock of the counter STARTED_NS.
     launched_ns: int = 0
     now_ns: int = 0

@@ -1,4 +1,4 @@
-"""One moment of a launch, as plain data. Times are seconds, sizes are bytes."""
+"""Describes one moment of a running cell, as plain data. Times are seconds, and sizes are bytes."""
 
 import functools
 from collections.abc import Iterable
@@ -16,21 +16,24 @@ _MOST_HOSTS_NAMED = 4
 
 @dataclass(frozen=True)
 class Memory:
-    """The RAM of the machine, or of its container."""
+    """Describes the RAM of the machine, or of its container."""
 
     limit: int
     available: int
 
 
 class Call(NamedTuple):
-    """A collective, in words, and the user's line that made it."""
+    """Describes a collective in words, with the user's line that made it."""
 
     what: str
     site: Frame | None
 
 
 class EarlyRead(NamedTuple):
-    """A line whose read has run collectives, how many calls its core had made by then, and whether they ran again."""
+    """Describes a line that has run collectives by reading a value before its sync.
+
+    `calls` is how many calls its core had made by then, and `is_rerun` says whether the collectives ran again.
+    """
 
     site: Frame | None
     calls: int
@@ -39,7 +42,7 @@ class EarlyRead(NamedTuple):
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a bar, or a count of steps or batches, has got."""
+    """Says how far a bar, or a count of steps or batches, has got."""
 
     done: float
     total: float | None
@@ -50,7 +53,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class LoopProgress:
-    """How far the loops around a step have got, in rounds of the innermost."""
+    """Says how far the loops around a step have got, in rounds of the innermost."""
 
     done: float
     total: float
@@ -62,7 +65,7 @@ class LoopProgress:
 
 
 class TimeSpent(NamedTuple):
-    """Since a core began the user's code. `data` and `others` are what it has waited for."""
+    """Splits a core's time since it began the user's code. `data` and `others` are what it has waited for."""
 
     computing: float = 0
     others: float = 0
@@ -73,9 +76,9 @@ class TimeSpent(NamedTuple):
 
 @dataclass(frozen=True)
 class CoreStatus:
-    """All that verdicts and views know of one core."""
+    """Holds all that the checks and the views know of one core."""
 
-    # None for the body: the job process, in which a `once` cell runs around its spawns.
+    # None for the job process, in which a `once` cell runs around its spawns.
     rank: int | None
     pid: int = 0
     # None where there is only one.
@@ -105,7 +108,7 @@ class CoreStatus:
     waits_for_lock: bool = False
     batches: int = 0
     split_rows: int = 0
-    # The next four are the board's.
+    # The next four are the counters of the same names.
     calls: int = 0
     collectives: int = 0
     reruns: int = 0
@@ -135,13 +138,13 @@ class CoreStatus:
 
     @property
     def is_blocked(self) -> bool:
-        """Whether it has nothing to do but wait for its device or for other cores."""
+        """Says whether it has nothing to do but wait for its device or for other cores."""
         return self.finished or self.wait not in (c.NOT_WAITING, c.FOR_DATA)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The cores, and the figures that they have in common."""
+    """Holds the status of every core, and the figures that they have in common."""
 
     elapsed: float
     # By rank. Until a `once` cell spawns, and under SPMD, the job's process is the only one.
@@ -175,7 +178,7 @@ class Snapshot:
 
     @functools.cached_property
     def active(self) -> tuple[CoreStatus, ...]:
-        """Those that the run is waiting for."""
+        """Returns those that the run is waiting for: the cores during a spawn, and otherwise the job processes."""
         return (
             self.cores
             if any(job_process.stage == c.Stage.SPAWNING for job_process in self.job_processes)
@@ -184,12 +187,15 @@ class Snapshot:
 
     @functools.cached_property
     def _fewest_collectives(self) -> tuple[int, float]:
-        """Of all active cores, and of those that are not blocked."""
+        """Returns the lowest count of collectives among all active cores, and among those that are not blocked."""
         free = (core.collectives for core in self.active if not core.is_blocked)
         return min(core.collectives for core in self.active), min(free, default=float("inf"))
 
     def is_waiting(self, core: CoreStatus) -> bool:
-        """For other cores. A TPU's collectives are lazy, so it waits for them wherever it waits for its device."""
+        """Says whether the core waits for others.
+
+        Collectives are lazy, so any wait for its device may be such a wait.
+        """
         fewest, fewest_of_the_free = self._fewest_collectives
         has_late_peer = fewest_of_the_free <= core.collectives
         is_held_up = core.wait == c.IN_COLLECTIVE or core.collectives > fewest or (core.is_blocked and has_late_peer)
@@ -221,7 +227,7 @@ def ranks(cores: Iterable[CoreStatus]) -> list[int]:
 
 
 def named(cores: Iterable[CoreStatus]) -> str:
-    """For example 'core 3', 'the cell' or 'cores 4-7 on host 1'."""
+    """Names the cores as, for example, 'core 3', 'the cell' or 'cores 4-7 on host 1'."""
     cores = list(cores)
     who = core_list(found) if (found := ranks(cores)) else "the cell"
     hosts = {core.host for core in cores if core.host is not None}
@@ -229,13 +235,13 @@ def named(cores: Iterable[CoreStatus]) -> str:
 
 
 def doing(cores: list[CoreStatus], singular: str, plural: str) -> str:
-    """For example 'core 3 waits' or 'cores 0-2 wait'."""
+    """Names the cores with the verb that fits, as in 'core 3 waits' or 'cores 0-2 wait'."""
     return f"{named(cores)} {plural if len(cores) > 1 else singular}"
 
 
 @dataclass(frozen=True)
 class Alarm:
-    """A hang that waits for the user's answer."""
+    """Describes a hang that waits for the user's answer."""
 
     diagnosis: Diagnosis
     # Seconds until the run is stopped for lack of an answer; or after `Keep waiting`, until it rings again.

@@ -1,4 +1,4 @@
-"""What takes the room in the folder of records and checkpoints."""
+"""Reports what takes the room in the folder of records and checkpoints."""
 
 import shutil
 from pathlib import Path
@@ -13,7 +13,7 @@ _MOST_LINES = 8
 
 
 def disk_use(home: Path) -> list[str]:
-    """A line for the whole, and one for each of its largest parts. Nothing if there is no such folder."""
+    """Returns a line for the whole folder and one for each of its largest parts, or nothing if it does not exist."""
     if not home.is_dir():
         return []
     counted: set[tuple[int, int]] = set()

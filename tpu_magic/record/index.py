@@ -1,7 +1,4 @@
-"""Which records there are, and which of them are this notebook's.
-
-What changed from one run to another. Pure.
-"""
+"""Finds the records of past runs, tells which are this notebook's, and says what changed between two of them."""
 
 import contextlib
 import difflib
@@ -20,7 +17,10 @@ _MOST_HOMES = 20
 
 
 class RunIndex:
-    """`start` is the folder in which the kernel starts. Without it, every record of the working folder counts."""
+    """Lists the records in every folder in which this notebook has run.
+
+    `start` is the folder in which the kernel starts. Without it, every record of the working folder counts.
+    """
 
     def __init__(self, start: Path | None = None, notebook: str = "") -> None:
         self._first_home, self.notebook = start and start / ".tpu_magic", notebook
@@ -31,7 +31,10 @@ class RunIndex:
             )
 
     def note_run(self) -> None:
-        """Records follow `%cd`, so the first folder has a list of the others, for the next kernel."""
+        """Adds the present folder to a list in the first one.
+
+        Records follow `%cd`, and the next kernel must find them.
+        """
         first, here = self._first_home, str(home())
         if first and not os.environ.get("TPU_MAGIC_HOME") and here not in (str(first), *self._homes):
             self._homes = [*self._homes, here][-_MOST_HOMES:]
@@ -48,7 +51,7 @@ class RunIndex:
         return [found[name] for name in sorted(found, reverse=True)]
 
     def records(self) -> list[Record]:
-        """Of all notebooks, the newest first."""
+        """Returns the records of all notebooks, the newest first."""
         records = map(read_record, self._directories())
         return sorted(records, key=lambda record: (record.id[:15], record.started), reverse=True)
 
@@ -58,7 +61,7 @@ class RunIndex:
         return record.notebook == self.notebook if record.notebook and self.notebook else not is_alive(record.owner)
 
     def pick(self, records: list[Record], wanted: str | None) -> Record:
-        """By a part of its id, or the newest of this notebook's: of all, or of a `--name`."""
+        """Picks a record by a part of its id, or else this notebook's newest: of all its runs, or of a `--name`."""
         if not records:
             raise BadUsage(f"no runs are recorded in {home()}. Run a cell first, or set TPU_MAGIC_HOME.")
         own = list(filter(self.is_own, records))
@@ -77,7 +80,7 @@ class RunIndex:
         return matches[0]
 
     def newly_killed(self) -> list[Record]:
-        """This notebook's runs whose kernel died under them. Each is returned once."""
+        """Returns this notebook's runs whose kernel died under them. Each is returned once."""
         unreported = (directory for directory in self._directories()[:10] if not (directory / "reported").exists())
         found = [record for record in map(read_record, unreported) if record.status == "killed" and self.is_own(record)]
         for record in found:
@@ -92,7 +95,10 @@ def last_good_before(record: Record, records: list[Record]) -> Record | None:
 
 
 def differences(before: Record, after: Record, *, with_numbers: bool = True) -> str:
-    """The numbers are values of the notebook's, and so not for other people's eyes."""
+    """Says what changed between two runs.
+
+    The numbers are values of the notebook's, and so not for other people's eyes.
+    """
     lines, pairs = [], [(before.versions, after.versions), (before.settings, after.settings)]
     if with_numbers and before.numbers and after.numbers:
         pairs.insert(0, (before.numbers, after.numbers))

@@ -1,4 +1,4 @@
-"""The logs of a run's record: of bounded size, and without secrets."""
+"""Writes the logs of a run's record, with a bounded size and without secrets."""
 
 import re
 import time
@@ -16,7 +16,10 @@ _OPEN_KEY = re.compile(rb"-----BEGIN (?!.*-----END).{0,8000}\Z", re.S)
 
 
 class Logs:
-    """Output waits in memory until it has been masked. A secret that becomes known later is taken out then."""
+    """Holds output in memory until it is masked, and then writes it.
+
+    A secret that becomes known later is removed then.
+    """
 
     def __init__(self, directory: Path, masker: Masker) -> None:
         self._directory, self._masker = directory, masker
@@ -78,7 +81,7 @@ def _end_of_words(data: bytes) -> int:
 
 
 def _end_of_lines(data: bytes) -> int:
-    """The rest of a secret may be yet to come."""
+    """Returns how much of the data can be written: whole lines only, since the rest of a secret may be yet to come."""
     if key := _OPEN_KEY.search(data, max(0, len(data) - 8100)):
         return key.start()
     return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1

@@ -1,4 +1,7 @@
-"""Keeps the records, results and unnamed checkpoints of past runs within bounds."""
+"""Keeps the records, results and unnamed checkpoints of past runs within bounds.
+
+An "offer" is what a run has left that only the disk has, such as a failed run's weights. See `is_an_offer`.
+"""
 
 import functools
 import json
@@ -25,7 +28,10 @@ _BULK = (RESULTS, CHECKPOINTS, ITEMS)
 
 
 def prune(newest: Path, most_runs: int = MOST_RUNS, most_bytes: int = MOST_BYTES) -> list[str]:
-    """Returns a notice for each run that has lost what it offered. Named checkpoints live in another folder."""
+    """Removes old records and results, and returns a notice for each offer that is lost.
+
+    Named checkpoints live in another folder, and are left alone.
+    """
     others = [directory for directory in run_directories(newest.parent) if directory != newest]
     notices = list(_prune_results([newest, *others]))
     for count, directory in enumerate(others, start=2):
@@ -43,7 +49,10 @@ def _has_bulk(directory: Path) -> bool:
 
 
 def _prune_results(directories: list[Path]) -> Iterator[str]:
-    """Successes never push out what a failed run or map has left, which the notebook does not have."""
+    """Removes the oldest results.
+
+    Successes never push out what a failed run or map has left, which the notebook lacks.
+    """
     records = [read_record(directory) for directory in directories if _has_bulk(directory)]
     records.sort(key=lambda record: (record.directory == directories[0], record.id[:15], record.started), reverse=True)
     sizes = {record.id: _bulk_size(record) for record in records}
@@ -71,6 +80,10 @@ def _prune_results(directories: list[Path]) -> Iterator[str]:
 
 
 def is_an_offer(record: Record) -> bool:
+    """Says whether the run has left something to restore.
+
+    That is checkpoints, or if the run did not succeed, a model or a map's items.
+    """
     if record.status == "succeeded" and not all_checkpoints(record.directory / CHECKPOINTS):
         return False
     if record.is_a_map or all_checkpoints(record.directory / CHECKPOINTS):
@@ -97,7 +110,7 @@ _size_when_over = functools.lru_cache(maxsize=256)(folder_size)
 
 
 def secure_offers(runs: Path, named: Path) -> None:
-    """Before a run moves or replaces the checkpoints in `named`: results that need one get a link of their own."""
+    """Links each checkpoint in `named` into the results that need it, before a run moves or replaces it."""
     for directory in run_directories(runs):
         source, own = Path(_manifest(directory).get("checkpoint", "")), directory / RESULTS / OWN_CHECKPOINT
         if source.is_relative_to(named) and not own.exists():

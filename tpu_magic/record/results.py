@@ -1,4 +1,4 @@
-"""A run's results as the notebook sees them: `Run.results`, and putting them into its variables."""
+"""Presents a run's results to the notebook: as `Run.results`, and by putting them into its variables."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _SHARE_OF_RAM = 0.8
 
 @dataclass
 class Applied:
-    """Entries are named by their place in the manifest."""
+    """Says which results have reached the notebook, and which have failed.
+
+    Each is named by its place in the manifest.
+    """
 
     entries: list[int] = field(default_factory=list)
     failed: dict[int, str] = field(default_factory=dict)
@@ -42,10 +45,10 @@ def _unloadable(error: Exception) -> str:
 
 
 class Results(Mapping[str, Any]):
-    """All that a run made or changed, by name. Each look-up loads a copy, and leaves the notebook as it is."""
+    """Maps names to all that a run made or changed. Each look-up loads a copy, and leaves the notebook as it is."""
 
     def __init__(self, folder: Path, manifest: Manifest | None = None, memory: BinaryIO | None = None) -> None:
-        """It takes over `memory`, the file for what the disk had no room for."""
+        """Takes ownership of `memory`, the file for what the disk had no room for."""
         self.folder, self.manifest = folder, manifest or Manifest()
         self.originals = Originals()
         self._memory = memory
@@ -64,7 +67,7 @@ class Results(Mapping[str, Any]):
 
     @classmethod
     def read(cls, folder: Path) -> Results:
-        """Raises ValueError for results that are there and cannot be read."""
+        """Opens the results in a folder. Raises ValueError for results that are there and cannot be read."""
         try:
             if any(path.stat().st_uid != os.geteuid() for path in (folder / MANIFEST, *folder.iterdir())):
                 raise ValueError("they belong to another user, and loading them would run that user's code")
@@ -78,7 +81,7 @@ class Results(Mapping[str, Any]):
             raise ValueError(f"{folder / MANIFEST} cannot be read ({type(error).__name__})") from None
 
     def save(self, mask: Callable[[str], str] = str) -> None:
-        """Lets a later kernel find them. Raises OSError."""
+        """Writes the manifest, so that a later kernel finds the results. Raises OSError."""
         make_private_folder(self.folder)
         with replacing(self.folder / MANIFEST) as file:
             lost = {name: mask(why) for name, why in self.manifest.lost.items()}  # an error's text may quote anything
@@ -124,7 +127,7 @@ class Results(Mapping[str, Any]):
 
     @contextlib.contextmanager
     def diverting(self, names: Iterable[str], target: MutableMapping[str, Any]) -> Iterator[None]:
-        """Meanwhile these names are set there, and not in the notebook."""
+        """Makes these names go to `target` during the block, and not into the notebook."""
         self._diverted = dict.fromkeys(names, target)
         try:
             yield
@@ -132,7 +135,10 @@ class Results(Mapping[str, Any]):
             self._diverted = {}
 
     def take_secrets(self, known: SecretFilter) -> list[str]:
-        """For those that this kernel was not told of. Returns where the rest had been found."""
+        """Fills in from `known` the secrets that this kernel was not told of.
+
+        Returns the origins of those still missing.
+        """
         self._known = known
         self.secrets |= known.fillings(gap for gap in self.manifest.gaps if gap not in self.secrets)
         return sorted({gap.origin for gap in self.manifest.gaps if gap not in self.secrets})
@@ -145,7 +151,7 @@ class Results(Mapping[str, Any]):
         return [(at, entry) for at, entry in enumerate(self.manifest.entries) if entry.role != "definitions"]
 
     def named(self, names: Iterable[str]) -> list[int]:
-        """`learner` names `learner.model` too."""
+        """Returns the places in the manifest of the entries with these names. `learner` names `learner.model` too."""
         wanted = set(names)
         # A name that the cell deleted or reused no longer means an input that is up to date already.
         still_meant = wanted - {name for _, entry in self.listed() if entry.group is None for name in entry.names}
@@ -182,7 +188,10 @@ class Results(Mapping[str, Any]):
             yield sources
 
     def _with_their_groups(self, positions: Iterable[int], *, with_models: bool) -> list[int]:
-        """Inputs that share a changed part change together. `with_models` adds the given models that they hold."""
+        """Adds the inputs that share a changed part with these, and so change together with them.
+
+        `with_models` also adds the trained input models that they hold.
+        """
         entries, chosen = self.manifest.entries, set(positions)
         trained = {entry.group for entry in entries if entry.role == "trained" and with_models} - self._settled
         while True:
@@ -193,7 +202,10 @@ class Results(Mapping[str, Any]):
             chosen |= more
 
     def apply_wanted(self, namespace: MutableMapping[str, Any], most: float) -> Applied:
-        """As a success does. What would need more RAM than there is, or than `most`, is mapped from its file."""
+        """Applies the results that a success brings back.
+
+        What would need more RAM than there is, or than `most`, is mapped from its file.
+        """
         chosen = self._with_their_groups((at for at, entry in self.listed() if entry.is_wanted), with_models=False)
         return self._apply(namespace, chosen, min(most, self._room()), Applied())
 
@@ -202,7 +214,7 @@ class Results(Mapping[str, Any]):
         return self._apply(namespace, chosen, min(most, self._room()), Applied())
 
     def _apply(self, namespace: MutableMapping[str, Any], chosen: list[int], room: float, applied: Applied) -> Applied:
-        """All or nothing, but for entries that do not load."""
+        """Puts the chosen entries into the notebook. It applies all or nothing, except for entries that do not load."""
         entries = self.manifest.entries
         applied.is_mapped = self._size(self._with_lenders(chosen)) > room
         groups = {group for at in chosen if (group := entries[at].group) is not None}
@@ -248,7 +260,10 @@ class Results(Mapping[str, Any]):
         applied.entries = chosen
 
     def _stand_in_names(self, entry: Entry, value: Any) -> list[str]:
-        """A kernel that no longer has `learner` gets `learner.model` as `learner_model`."""
+        """Names the copy of a trained input that is gone.
+
+        Without `learner`, `learner.model` becomes `learner_model`.
+        """
         is_copy = entry.role == "trained" and self.originals.get(entry.nodes[0]) is not value
         return [as_variable(entry.names[0])] if is_copy else []
 
@@ -260,7 +275,10 @@ class Results(Mapping[str, Any]):
             load_weights_into(self._checkpoint(), {keyword: value for keyword, value in loaded if keyword}, self._known)
 
     def _checkpoint(self) -> Path:
-        """One in the run's own folder has moved with it, as from a Kaggle notebook's output to another's input."""
+        """Returns the path of the checkpoint that has the weights.
+
+        One in the run's own folder has moved with it, as from a Kaggle notebook's output to another's input.
+        """
         run = self.folder.parent
         if (self.folder / OWN_CHECKPOINT).exists():
             return self.folder / OWN_CHECKPOINT

@@ -20,7 +20,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
 @dataclass
 class Record:
-    """A run, as its folder on disk describes it."""
+    """Holds a run as its folder on disk describes it."""
 
     id: str
     directory: Path
@@ -62,7 +62,7 @@ class Record:
 
     @property
     def code(self) -> str:
-        """With the lines numbered as in the editor."""
+        """Returns the cell with its magic, so that the lines are numbered as in the editor."""
         return f"{self.magic}\n{self.source}" if self.magic else self.source
 
     @property

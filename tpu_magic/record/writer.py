@@ -30,7 +30,7 @@ _SHARE_FOR_SAVING = 0.004
 
 
 def _storable(value: float) -> float | str:
-    """JSON has no NaN or infinity."""
+    """Turns NaN and infinity into strings, since JSON has neither."""
     return value if math.isfinite(value) else str(value)
 
 
@@ -39,10 +39,10 @@ def _as_json(trace: Trace) -> dict[str, Any]:
 
 
 class Recorder:
-    """A disk that is full or read-only costs the record, and `trouble` says so."""
+    """Writes one run's record. A disk that is full or read-only costs only the record, and `trouble` says so."""
 
     def __init__(self, run: Run, context: dict[str, Any]) -> None:
-        """`secrets` in the context are what must not be recorded."""
+        """Starts the record with `context`, whose `secrets` are the values that must not be recorded."""
         self._run, self._context, self._masker = run, context, Masker(context.pop("secrets", ()))
         self._masked: dict[str, str] = {}
         self._started, self._due = time.time(), 0.0
@@ -88,7 +88,7 @@ class Recorder:
         self._curves = Curves(capacity=150)
 
     def plot(self, points: list[tuple[str, int, float, bool]]) -> None:
-        """Core 0's, in case the kernel dies before the run has its metrics."""
+        """Keeps core 0's points, in case the kernel dies before the run has its metrics."""
         for point in points:
             self._curves.add(0, *point)
 

@@ -1,11 +1,11 @@
-"""Follows import aliases, to tell what a piece of code calls. Pure."""
+"""Follows import aliases, to tell what a piece of code calls."""
 
 import ast
 from collections.abc import Container, Iterator, Mapping
 
 
 def walk(tree: ast.AST, skipped: Container[ast.AST] = ()) -> Iterator[ast.AST]:
-    """Like ast.walk, in source order and without the subtrees in `skipped`."""
+    """Yields the nodes as ast.walk does, but in source order and without the subtrees in `skipped`."""
     pending = [tree]
     while pending:
         node = pending.pop()
@@ -26,7 +26,7 @@ def import_aliases(tree: ast.AST) -> dict[str, str]:
 
 
 def full_name(node: ast.AST, aliases: Mapping[str, str]) -> str:
-    """For `xmp.spawn`, 'torch_xla.distributed.xla_multiprocessing.spawn'; '' if it is no imported name."""
+    """Returns the full dotted name behind an imported one such as `xmp.spawn`, or '' if the name is not imported."""
     if isinstance(node, ast.Name):
         return aliases.get(node.id, "")
     if isinstance(node, ast.Attribute) and (owner := full_name(node.value, aliases)):

@@ -1,7 +1,4 @@
-"""Turns the text of a cell into Python, or says why it cannot run.
-
-Tells what IPython would make of a line that Python refuses.
-"""
+"""Turns the text of a cell into Python, or says why it cannot run, as when a line needs IPython."""
 
 from __future__ import annotations
 import __future__
@@ -21,7 +18,7 @@ _COMMAND = re.compile(
 
 
 def command_in(line: str) -> str | None:
-    """The text of its `!command` or `%magic`, also of the usual ones that people type without the sign."""
+    """Returns the text of the line's `!command` or `%magic`, also of the usual ones typed without the sign."""
     match = _COMMAND.fullmatch(line.lstrip())
     return match and (match[1] or match[2] or "")
 

@@ -1,4 +1,4 @@
-"""Finds the names under which a notebook keeps its choice of a device. Pure.
+"""Finds the names under which a notebook keeps its choice of a device.
 
 An ordinary cell that asks for CUDA gets the CPU, and nothing records that. So the source has to tell a
 `device` that fell back to the CPU from one that was meant to be the CPU.
@@ -29,7 +29,10 @@ def is_named_like_a_device(name: str) -> bool:
 
 @dataclass
 class _Found:
-    """In one cell."""
+    """Holds what one cell says about devices.
+
+    `asks` is whether it asks for CUDA, and `answers` what it sets by that.
+    """
 
     asks: bool = False
     answers: set[str] = field(default_factory=set)
@@ -41,7 +44,10 @@ class _Found:
 
 
 def device_names(earlier: Sequence[str], own: Sequence[str]) -> DeviceNames:
-    """`earlier` are the cells that have run, as IPython has translated them. `own` is the code of this run."""
+    """Sorts the names that have to do with a device by what they hold.
+
+    `earlier` are the cells that have run, as IPython has translated them. `own` is the code of this run.
+    """
     job_processes = [body for cell in earlier for body in _job_processes(cell)]
     before = [_read(body) for body in job_processes if not own or body.strip() != own[0].strip()]
     cells = [*before, *map(_read, own)]
@@ -58,7 +64,7 @@ def device_names(earlier: Sequence[str], own: Sequence[str]) -> DeviceNames:
 
 @functools.lru_cache(4096)
 def _job_processes(cell: str) -> tuple[str, ...]:
-    """A cell magic, such as `%%time`, has its code in a string."""
+    """Returns the Python code of a translated cell. A cell magic, such as `%%time`, has its code in a string."""
     if not cell.startswith("get_ipython().run_cell_magic("):
         return (cell,)
     match _parse(cell).body:
@@ -106,7 +112,7 @@ def _note_assignment(found: _Found, target: ast.AST, value: ast.expr, *, is_unco
 
 
 def _assignments(node: ast.AST) -> Iterator[tuple[ast.AST, ast.expr]]:
-    """Also keywords, default arguments and the items of a dict."""
+    """Yields each target with its value. Keywords, default arguments and the items of a dict count too."""
     match node:
         case ast.Assign(targets=[ast.Tuple(targets)], value=ast.Tuple(values)):
             yield from zip(targets, values, strict=False)
@@ -123,7 +129,7 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.AST, ast.expr]]:
 
 
 def _name(node: ast.AST) -> str:
-    """The last part of `device`, `CFG.device` or `config["device"]`."""
+    """Returns the last part of `device`, `CFG.device` or `config["device"]`."""
     match node:
         case ast.Name(id=name) | ast.Attribute(attr=name) | ast.arg(arg=name) | ast.keyword(arg=str(name)):
             return name

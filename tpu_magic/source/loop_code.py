@@ -1,4 +1,4 @@
-"""Reads a training loop's source: what it reads, what it assigns, and what only counts its epochs. Pure."""
+"""Reads a training loop's source: what it reads, what it assigns, and what only counts its epochs."""
 
 import ast
 import builtins
@@ -20,7 +20,7 @@ _Loop = ast.For | ast.While
 
 @dataclass(frozen=True)
 class Code:
-    """Of a loop or a function. Comments and layout do not count."""
+    """Describes the code of a loop or a function. Comments and layout do not count."""
 
     text: str
     # The variables that it reads, and those of them that it does more with than printing or saving.
@@ -32,7 +32,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Loop:
-    """The code that a checkpoint is in the middle of."""
+    """Describes the loop that a checkpoint is in the middle of."""
 
     code: Code
     # What says how long it goes on, and the last word of each name in that.
@@ -106,7 +106,7 @@ def function_code(source: str, first_line: int) -> Code | None:
 
 
 def _around(source: str, line: int) -> tuple[_Scope, list[tuple[list[ast.stmt], int]]]:
-    """The function that the line is in, and from there inwards, each block with the place of its statement."""
+    """Returns the function that the line is in, and from there inwards, each block with the place of its statement."""
     scope: _Scope = _tree(source)
     node: ast.AST = scope
     chain: list[tuple[list[ast.stmt], int]] = []
@@ -128,13 +128,13 @@ def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
 
 
 def outer_counters(source: str, line: int) -> frozenset[str]:
-    """The variables of the `for` loops whose body the line is in, such as `fold`."""
+    """Returns the variables of the `for` loops whose body the line is in, such as `fold`."""
     statements = [block[at] for block, at in _around(source, line)[1][:-1]]
     return _names(node.target for node in statements if isinstance(node, ast.For))
 
 
 def epochs_loop(source: str, line: int) -> Loop | None:
-    """The `for` loop that takes its next epoch on this line, unless it only passes that on."""
+    """Returns the `for` loop that takes its next epoch on this line, unless it only yields that on."""
     scope, chain = _around(source, line)
     loop = chain[-1][0][chain[-1][1]] if chain else None
     if not isinstance(loop, ast.For) or any(isinstance(node, ast.Yield) for node in _walk(loop.body)):
@@ -145,7 +145,7 @@ def epochs_loop(source: str, line: int) -> Loop | None:
 
 
 def resumed_loop(source: str, line: int, saves: Callable[[frozenset[str]], bool]) -> Loop | None:
-    """For `tpu.resume` on this line: the first statement from there on that checkpoints.
+    """Returns the loop for a `tpu.resume` on this line: the first statement from there on that checkpoints.
 
     `saves` says whether one of these variables is a function that does.
     """
@@ -166,7 +166,7 @@ def resumed_loop(source: str, line: int, saves: Callable[[frozenset[str]], bool]
 
 
 def checkpointed_loop(source: str, line: int) -> Loop | None:
-    """For `tpu.checkpoint` on this line, where no resume came before."""
+    """Returns the outermost loop around a `tpu.checkpoint` on this line, where no resume came before."""
     scope, chain = _around(source, line)
     loop = next((block[at] for block, at in chain if isinstance(block[at], _Loop)), None)
     return _loop(scope, [], loop, _count_of(loop), frozenset(), starts_there=False) if loop else None

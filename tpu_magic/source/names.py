@@ -1,4 +1,4 @@
-"""Which notebook names a cell may read before it assigns them. Pure."""
+"""Finds the notebook names that a cell may read before it assigns them."""
 
 import ast
 import copy
@@ -13,7 +13,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass(frozen=True)
 class Reads:
-    """The names that a cell takes from the notebook."""
+    """Holds the names that a cell takes from the notebook, and those that it assigns."""
 
     # Each name, in order of first use, with the names that are certainly assigned whenever it is used.
     # A notebook function that reads one of those gets the cell's value and not the notebook's.
@@ -31,7 +31,7 @@ class Reads:
 
 @dataclass(frozen=True)
 class _AssignedBefore:
-    """The names that are assigned whenever one name, or any that is first read after it, is used."""
+    """Contains the names that are assigned whenever one name, or any that is first read after it, is used."""
 
     reads_before: Mapping[str, int]
     place: int
@@ -41,6 +41,7 @@ class _AssignedBefore:
 
 
 def analyse(tree: ast.Module) -> Reads:
+    """Returns the names that the cell reads and assigns."""
     careful, hopeful = _Flow(hopeful=False), _Flow(hopeful=True)
     careful.block(tree.body)
     hopeful.block(tree.body)
@@ -94,6 +95,7 @@ class _Flow:
     """Walks the cell in the order in which it runs. A function's body counts where its name is used."""
 
     def __init__(self, hopeful: bool) -> None:
+        # A hopeful walk counts a name as assigned if any branch assigns it. A careful one needs all branches to.
         self._hopeful = hopeful
         self.reads: dict[str, None] = {}
         # Each with the number of names that had been read when it was assigned. A branch's are taken off the end.
@@ -115,7 +117,7 @@ class _Flow:
         self.assigned.setdefault(name, len(self.reads))
 
     def _branch(self, nodes: Iterable[ast.AST | None]) -> dict[str, int]:
-        """Returns the names that it assigns, which count no further."""
+        """Walks a branch, and returns the names that it assigns. They do not count as assigned afterwards."""
         count = len(self.assigned)
         self.block(nodes)
         added = dict(self.assigned.popitem() for _ in range(len(self.assigned) - count))
@@ -125,7 +127,7 @@ class _Flow:
         return added
 
     def _either(self, branches: Iterable[Iterable[ast.AST | None]]) -> dict[str, int]:
-        """Returns the names that count as assigned after one of them."""
+        """Walks alternative branches, and returns the names that count as assigned after one of them."""
         outcomes = list(map(self._branch, branches))
         if self._hopeful:
             return {name: count for outcome in outcomes for name, count in outcome.items()}
@@ -230,7 +232,7 @@ class _Flow:
 
 
 def import_statements(tree: ast.Module) -> dict[str, str]:
-    """For each name that the cell's imports alone assign, and all in one way: those statements."""
+    """Returns the import statements for each name that only imports assign, and all in one way."""
     found: dict[str, dict[str, None]] = {}
     ambiguous, pending = set(), list[ast.AST](tree.body)
     while pending:

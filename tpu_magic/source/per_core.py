@@ -28,7 +28,7 @@ def names_cores(names: Iterable[str]) -> bool:
 
 
 def reads_a_ranks_variable(node: ast.AST) -> bool:
-    """As in `os.environ["RANK"]`."""
+    """Says whether the node reads a per-rank environment variable, as in `os.environ["RANK"]`."""
     match node:
         case ast.Subscript(value=ast.Attribute(attr="environ"), slice=ast.Constant(name)):
             return name in _VARIABLES
@@ -38,7 +38,7 @@ def reads_a_ranks_variable(node: ast.AST) -> bool:
 
 
 def slices_by_rank(node: ast.AST) -> bool:
-    """As in `batch[rank::world_size]` or `batch.chunk(8)[rank]`, but not `batch[:, 1:]`."""
+    """Says whether the node is like `batch[rank::world_size]` or `batch.chunk(8)[rank]`, and unlike `batch[:, 1:]`."""
     match node:
         case ast.Subscript(slice=ast.Slice(step=ast.Name() | ast.Attribute() | ast.Call())):
             return True

@@ -1,4 +1,4 @@
-"""What a cell and its notebook code use: it decides the mode, and what the launcher imports ahead."""
+"""Finds what a cell and its notebook code use. That decides the mode, and what the launcher imports ahead."""
 
 import ast
 import dis
@@ -36,7 +36,7 @@ _MOST_MODULES = 200
 
 @dataclass
 class Usage:
-    """Which parts of libraries the code uses, and so which mode it needs."""
+    """Gathers which parts of libraries the code uses, and so which mode it needs."""
 
     # Full dotted names of the imported things that the code imports or mentions.
     names: set[str] = field(default_factory=set)
@@ -74,7 +74,7 @@ class Usage:
             self.slices_by_rank |= per_core.slices_by_rank(node)
 
     def add_own_modules(self, path: list[str]) -> None:
-        """The user's own files that the code imports may speak of cores too. None is run to find that out."""
+        """Adds the user's own files that the code imports, which may speak of cores too. None of them is run."""
         pending, seen = set(self.names), set[str]()
         while pending and len(seen) < _MOST_MODULES:
             for file, package in _own_files(pending.pop(), path):
@@ -88,7 +88,7 @@ class Usage:
                     self.slices_by_rank |= inner.slices_by_rank
 
     def add_held(self, functions: Iterable[str]) -> None:
-        """Library functions that the inputs hold, as in an attribute or a partial, other than under a name."""
+        """Adds the library functions that the inputs hold under no variable, as in an attribute or a partial."""
         self.used.update(name for name in functions if LAUNCHES.fullmatch(name))
 
     def add_functions(self, codes: Iterable[CodeType], values: Mapping[str, Any]) -> None:
@@ -117,7 +117,7 @@ class Usage:
 
 
 def _own_files(name: str, path: list[str]) -> Iterator[tuple[str, str]]:
-    """The file of each module along a dotted name, with its package, unless they are a library's."""
+    """Yields the file of each module along a dotted name, with its package, unless they are a library's."""
     parts = name.split(".")
     if parts[0] in sys.stdlib_module_names or is_library(getattr(sys.modules.get(parts[0]), "__file__", None) or ""):
         return
@@ -164,7 +164,7 @@ def _turns_on_fsdp_v2(node: ast.AST) -> bool:
 
 
 def _names_in_bytecode(code: CodeType, aliases: Mapping[str, str]) -> Iterator[str]:
-    """The full names of the globals that a function reads, with their attributes."""
+    """Yields the full names of the globals that a function reads, with their attributes."""
     name = ""
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_GLOBAL":
@@ -181,7 +181,7 @@ def _origins(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _origin(value: Any) -> str:
-    """The dotted name of a module, class or function. For `trainer`, that of its class."""
+    """Returns the dotted name of a module, class or function. An instance such as `trainer` gets that of its class."""
     if isinstance(value, ModuleType):
         return value.__name__
     if type(value).__module__ == "tpu_magic.worker.api":

@@ -1,4 +1,4 @@
-"""Finds the statements that change an object in place. Pure."""
+"""Finds the statements that change an object in place."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ _ALIASING = (ast.Name, ast.Attribute, ast.Subscript, ast.IfExp)
 
 
 class Write(NamedTuple):
-    """`holder.step = ...`, `holder[step] = ...` or `holder.step(...)`."""
+    """Describes a change of the form `holder.step = ...`, `holder[step] = ...` or `holder.step(...)`."""
 
     holder: ast.expr
     how: str
@@ -54,7 +54,7 @@ def root_of(node: ast.expr) -> str:
 
 
 def aliases_in(tree: ast.Module) -> set[str]:
-    """The names that may stand for any object that the code reaches: parameters, loop variables and the like."""
+    """Returns the names that may stand for any object that the code reaches, such as parameters and loop variables."""
     found = set()
     for node in ast.walk(tree):
         targets: list[ast.expr] = []
@@ -71,7 +71,7 @@ def aliases_in(tree: ast.Module) -> set[str]:
 
 
 def value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """Of a name with attributes and constant items. It runs none of the user's code, and raises LookupError."""
+    """Evaluates a name with attributes and constant items, or raises LookupError. It runs none of the user's code."""
     match node:
         case ast.Name(id=name):
             return variables[name]

@@ -1,4 +1,4 @@
-"""A run's record as one notebook, to attach to a bug report."""
+"""Exports a run's record as one notebook, to attach to a bug report."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def export_report(record: Record, records: list[Record], path: Path, with_output
     texts = {title: without_variables(text) for title, text in texts.items()}
     code = {"Definitions that the cell used": "\n\n\n".join(record.definitions.values()), "The cell": record.code}
     masked = Masker(secret_values(os.environ))
-    masked("\n".join([*texts.values(), *code.values()]))  # one that shows late is then known early
+    masked("\n".join([*texts.values(), *code.values()]))  # learns all secrets before any cell is made
     cells = [
         new_markdown_cell(
             "# tpu_magic run report\n\nSecrets are masked where they were recognised. Read it before you share it."

@@ -1,7 +1,6 @@
-"""One chart: lines with the band of their values, axes, marks and a legend.
+"""Draws the metrics as SVG charts, each with its lines, the band of their values, axes, marks and a legend.
 
-Maps values to a chart's pixels, and chooses round numbers for its axes.
-Which curves share a chart, in which order, and in how much detail.
+`grouped` decides which curves share a chart, `charts` in how much detail each is drawn, and `chart` draws one.
 """
 
 import base64
@@ -21,7 +20,7 @@ _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 # In half pixels, so that whole numbers do.
 _WIDTH, _HEIGHT = 520, 250
 _TOP, _BOTTOM, _RIGHT = 28, 216, 506
-# A picture cannot inherit the page's colour. This one can be read on white and on black.
+# An image cannot inherit the page's colour. This one can be read on white and on black.
 _INK = "#787878"
 # Each line has its colour and its pattern: of the stroke, and as the legend spells it.
 _PENS = (
@@ -42,7 +41,7 @@ _BINS_IN_ALL = 2400
 
 @dataclass(frozen=True)
 class Scale:
-    """`low` lands at `start`, and `high` at `end`."""
+    """Maps values to pixels, so that `low` lands at `start`, and `high` at `end`."""
 
     low: float
     high: float
@@ -61,7 +60,7 @@ class Scale:
         )
 
     def ticks(self, smallest_step: float = 0) -> list[float]:
-        """Two to five, unless all values are alike."""
+        """Returns two to five round values for the axis, unless all values are alike."""
         if self.is_log:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             return [10.0**power for power in powers[:: math.ceil(len(powers) / 5)]]
@@ -74,7 +73,7 @@ class Scale:
 
 
 def tick_labels(ticks: list[float]) -> list[str]:
-    """With as few digits as tell them apart."""
+    """Formats the ticks with as few digits as tell them apart."""
 
     def label(value: float, digits: int) -> str:
         unit, prefix = next(((unit, prefix) for unit, prefix in _PREFIXES if unit <= abs(value) < unit * 1e3), (1, ""))
@@ -86,7 +85,7 @@ def tick_labels(ticks: list[float]) -> list[str]:
 
 @dataclass(frozen=True)
 class ChartLine:
-    """`pen` is its place among the patterns, and `origin` says whose values they are."""
+    """Holds one line of a chart. `pen` is its index among the patterns, and `origin` says whose values it shows."""
 
     name: str
     trace: Trace
@@ -111,7 +110,10 @@ def chart(
     is_saved: bool = False,
     label: Callable[[float], str] = number,
 ) -> str:
-    """What is saved is a picture, since an untrusted notebook loses inline SVG."""
+    """Returns the HTML of one chart.
+
+    A saved chart is an image with the user's text beside it, since an untrusted notebook loses inline SVG.
+    """
     extents = [extent for line in lines if (extent := line.trace.extent)]
     low, high = min((low for low, _ in extents), default=0), max((high for _, high in extents), default=0)
     means = [part.mean for line in lines for part in line.trace.bins if part.values]
@@ -217,7 +219,7 @@ def _marks(lines: Sequence[ChartLine], marks: Sequence[Mark], x: Scale) -> str:
 
 
 def grouped(traces: Mapping[str, Trace], cores: int) -> list[list[ChartLine]]:
-    """`loss`, `val_loss` and `train/loss` are one group."""
+    """Groups the traces that share a chart, such as `loss`, `val_loss` and `train/loss`."""
     groups: dict[tuple[str, str], list[ChartLine]] = {}
     for name in in_order(traces):
         trace = traces[name]
@@ -229,7 +231,7 @@ def grouped(traces: Mapping[str, Trace], cores: int) -> list[list[ChartLine]]:
 
 
 def charts(groups: Sequence[list[ChartLine]], marks: Sequence[Mark] = (), *, is_saved: bool = False) -> list[str]:
-    """The last is a list of the names for which there is no room, if there are any."""
+    """Returns the HTML of each group's chart, and then a list of any names for which there is no room."""
     charted = groups[:_MOST_CHARTED]
     bins = max(12, _BINS_IN_ALL // max(1, sum(map(len, charted))))
     drawn = []
@@ -252,6 +254,7 @@ def _figures(lines: Iterable[ChartLine]) -> str:
 
 
 def key(groups: Sequence[list[ChartLine]], marks: Sequence[Mark]) -> str:
+    """Returns the note that explains the bands and the checkpoint marks."""
     has_band = any(part.high > part.low for group in groups[:6] for line in group for part in line.trace.bins)
     parts = [h.faint("A line is the mean, and its band runs from the lowest value to the highest.")] if has_band else []
     if groups and any(mark.kind == "checkpoint" for mark in marks):
@@ -260,6 +263,7 @@ def key(groups: Sequence[list[ChartLine]], marks: Sequence[Mark]) -> str:
 
 
 def saved(groups: Sequence[list[ChartLine]], marks: Sequence[Mark] = (), *beside: str, unfolded: int = 11) -> str:
+    """Returns the charts in the form that stays in the notebook. Those after the first `unfolded` are folded away."""
     drawn = charts(groups, marks, is_saved=True)
     more = h.folded_html(f"{sum(map(len, groups[unfolded:])):,} more", "".join(drawn[unfolded:]))
     return "".join([*drawn[:unfolded], *beside, key(groups, marks), more if drawn[unfolded:] else ""])

@@ -1,4 +1,4 @@
-"""The checklist that setup ticks off."""
+"""Shows the checklist that setup ticks off."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ _COLOURS = {"✓": h.GREEN, "✗": h.RED, "!": h.AMBER, "•": h.GREY}
 
 
 class Checklist:
-    """As lines of text."""
+    """Prints each finished item as a line of text."""
 
     def __init__(self) -> None:
         self._items: list[tuple[str, str, str]] = []
@@ -57,7 +57,7 @@ class Checklist:
 
 
 class Silent(Checklist):
-    """For work in the middle of a run, whose screen is the dashboard's."""
+    """Shows nothing. It is for work in the middle of a run, when the screen is the dashboard's."""
 
     def _added(self) -> None:
         pass
@@ -68,7 +68,7 @@ def _line(mark: str, text: str, took: str) -> str:
 
 
 class NotebookChecklist(Checklist):
-    """As one output that is redrawn in place."""
+    """Shows the checklist as one output that is redrawn in place."""
 
     def __init__(self) -> None:
         from IPython.display import DisplayHandle

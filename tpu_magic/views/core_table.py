@@ -1,6 +1,6 @@
-"""The table of the cores, and where each one's time goes.
+"""Draws the table of the cores, with where each one's time goes.
 
-A pod with too many cores for a row each: a square for every core, by host, and the few that stand out.
+A pod with too many cores for a row each gets a square for every core, by host, and rows for the few that stand out.
 """
 
 import math
@@ -46,7 +46,7 @@ _MOST_ROWS = 16
 
 
 def outliers(cores: Phased, blamed: Container[int]) -> list[tuple[CoreStatus, str]]:
-    """The first core, for comparison, and then the most telling."""
+    """Returns the first core, for comparison, and then those that stand out most."""
     counts = Counter(phase for _, phase in cores)
     steps = median_low(core.steps for core, _ in cores)
     pace, ram = median_low(core.own_step_time for core, _ in cores), median_low(core.ram for core, _ in cores)
@@ -123,7 +123,7 @@ def table(scene: Scene, snapshot: Snapshot, *, is_over: bool) -> str:
 
 
 def _chips(layout: Layout, rows: int, phase: str) -> str:
-    """All run the one program, each on its own rows of a batch. Neighbours share them if the rows do not divide."""
+    """Draws a row for each chip in mode single, with its share of a batch. Neighbours share rows that do not divide."""
     count, lines = math.gcd(rows, layout.cores), []
     for chip in range(min(layout.cores, _MOST_ROWS)):
         part, each = chip * count // layout.cores, rows // count

@@ -1,4 +1,4 @@
-"""The parts of a running cell's dashboard, and the summary that stays in the notebook."""
+"""Draws the parts of a running cell's dashboard, and the summary that stays in the notebook."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _MOST_PLACES = 16
 
 @dataclass
 class Parts:
-    """Each is redrawn only when it changes, so that the others keep their selection."""
+    """Holds the dashboard's HTML in parts. Each is redrawn only when it changes, so the others keep their selection."""
 
     status: str
     subtitle: str = ""
@@ -46,7 +46,7 @@ def running(scene: Scene, can_click: bool) -> Parts:
 
 
 def live_charts(snapshot: Snapshot) -> tuple[str, str]:
-    """Those that are in sight, and those that are scrolled to."""
+    """Returns the HTML of the charts that are in sight, and of those that are scrolled to."""
     groups = charts.grouped(snapshot.traces, len(snapshot.cores))
     drawn = charts.charts(groups, snapshot.marks)
     in_sight = [*drawn[:_CHARTS_IN_SIGHT], ram_chart(snapshot.ram_trace), charts.key(groups, snapshot.marks)]
@@ -54,7 +54,7 @@ def live_charts(snapshot: Snapshot) -> tuple[str, str]:
 
 
 def ram_chart(trace: Trace | None, *, is_saved: bool = False) -> str:
-    """Only of a run that is long enough to have a trend."""
+    """Draws the RAM over time, but only for a run that is long enough to have a trend."""
     return chart([ChartLine("RAM", trace)], is_saved=is_saved, label=size) if trace and trace.bins[-1].at >= 20 else ""
 
 

@@ -1,4 +1,4 @@
-"""Past runs, as text and as HTML."""
+"""Shows past runs, as text and as HTML."""
 
 import string
 from pathlib import PurePath
@@ -42,7 +42,7 @@ def _tables(rows: list[list[str]]) -> tuple[str, str]:
 
 
 def table(records: list[Record], others: int) -> Bundle:
-    """`others` counts the runs of other notebooks that are left out."""
+    """Lists the runs. `others` counts the runs of other notebooks that are left out."""
     more = f"`%tpu_runs --all` also lists {counted(others, 'run')} of other notebooks." if others else ""
     if not records:
         return {"text/plain": f"No runs are recorded here yet. {more}".strip()}
@@ -100,7 +100,7 @@ def environment(record: Record) -> str:
 def sections(
     record: Record, records: list[Record], *, with_numbers: bool = True, with_output: bool = True
 ) -> dict[str, str]:
-    """All that there is to say beside the diagnosis and the code, by title."""
+    """Returns, by title, all that there is to say of a run beside its diagnosis and its code."""
     good = last_good_before(record, records)
     changes = differences(good, record, with_numbers=with_numbers) if good else ""
     tails = record.log_tails(_LOG_LINES)

@@ -1,4 +1,4 @@
-"""Pieces of HTML. Text inherits the page's colour and fills are translucent, so any theme works.
+"""Builds pieces of HTML. Text inherits the page's colour and fills are translucent, so any theme works.
 
 Each function escapes the plain text that it is given; arguments named `html` are markup.
 """
@@ -54,7 +54,7 @@ def row(*html: str) -> str:
 
 
 def stacked(shares: Iterable[tuple[float, str]], width: int) -> str:
-    """A bar of parts, each with its colour."""
+    """Draws a bar of several parts, each with its share and its colour."""
     parts = "".join(
         f'<span style="display:inline-block;vertical-align:top;height:7px;width:{min(1, share) * width:.1f}px;'
         f'background:{colour}"></span>'
@@ -95,7 +95,7 @@ def box(colour: str, *html: str) -> str:
 
 
 def prose(text: str) -> str:
-    """Our own words, in which backticks mark what can be pasted."""
+    """Formats a sentence of our own, in which backticks mark what can be pasted."""
     parts = plain(text).split("`")
     style = f"{_MONOSPACE};background:rgba(128,128,128,.18);color:inherit;padding:0 3px;border-radius:3px"
     return "".join(f'<code style="{style}">{part}</code>' if i % 2 else part for i, part in enumerate(parts))
@@ -113,7 +113,7 @@ def diagnosis_box(diagnosis: Diagnosis, colour: str, *html: str) -> str:
 
 
 class Column(NamedTuple):
-    """Its width is fixed, so that a change in one does not shift the others."""
+    """Describes a column of a table. Its width is fixed, so that a change in one does not shift the others."""
 
     title: str
     width: int
@@ -122,7 +122,7 @@ class Column(NamedTuple):
 
 
 def wrapping_table(columns: Sequence[Column], html_rows: Iterable[Sequence[str]]) -> str:
-    """In a narrow window, each row goes on in a second line."""
+    """Draws a table whose rows go on in a second line when the window is narrow."""
     styles = [
         f"display:block;padding:0 12px 0 0;border:none;text-align:{column.side};max-width:100%;white-space:normal;"
         f"overflow-wrap:anywhere;width:{column.width}px;box-sizing:content-box"

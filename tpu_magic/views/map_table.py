@@ -1,4 +1,4 @@
-"""The dashboard and the summary of a map, with a row for each item."""
+"""Draws the dashboard and the summary of a map, with a row for each item."""
 
 from collections import Counter
 
@@ -39,7 +39,7 @@ def _figures(item: Item) -> list[str]:
 
 
 def _remarks(scene: Scene) -> list[str]:
-    """What several items have to say alike is said once."""
+    """Returns the items' failures and remarks. What several items have alike is said once."""
     said: dict[str, list[str]] = {}
     for item in scene.items:
         own = item.scene
@@ -87,7 +87,7 @@ def parts(scene: Scene) -> dashboard.Parts:
 
 
 def _curves(scene: Scene) -> list[list[ChartLine]]:
-    """The first of each item."""
+    """Returns the first curve of each item that is drawn."""
     drawn = [item for item in _shown(scene) if item.state == "running" or scene.run.status != "running"]
     traces = [(item.index, item.scene.snapshot.traces) for item in drawn if item.scene and item.scene.snapshot]
     return [[ChartLine(f"item {at}: {name}", own[name])] for at, own in traces for name in text.in_order(own)[:1]]

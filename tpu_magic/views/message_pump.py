@@ -1,6 +1,7 @@
 """Answers widgets and newly loaded pages while a cell blocks, and leaves every other message to the kernel.
 
-This needs private parts of ipykernel and pyzmq, so it checks for each before it promises anything.
+The cell blocks so that Run All stays in order, and pumps the messages itself so that the buttons still work. This needs
+private parts of ipykernel and pyzmq, so it checks for each before it promises anything.
 """
 
 from __future__ import annotations
@@ -18,14 +19,17 @@ _MOST_AT_ONCE = 200
 
 
 class Caller(NamedTuple):
-    """A message from another page than the cell's. `waiting_cell` is its header, if it is a cell that the user ran."""
+    """Stands for a message from another page than the cell's. `waiting_cell` is its header, if the user ran a cell."""
 
     page: str
     waiting_cell: dict[str, Any] | None
 
 
 class ClickPump:
-    """Call `pump` with interrupts deferred: one that lands inside it could lose a queued cell."""
+    """Handles widget messages on demand.
+
+    Call `pump` with interrupts deferred: one inside it could lose a queued cell.
+    """
 
     def __init__(self, kernel: Any) -> None:
         import zmq
@@ -91,7 +95,10 @@ class ClickPump:
 
     @contextlib.contextmanager
     def _replying_to(self, message: dict[str, Any]) -> Iterator[None]:
-        """A page that asks one widget for its state waits for an update that names the request as its parent."""
+        """Makes a `request_state` the parent of its answer.
+
+        After 4 s without all states, JupyterLab asks each widget for its own, and takes no other answer.
+        """
         if message["content"].get("data") != {"method": "request_state"}:
             yield
             return

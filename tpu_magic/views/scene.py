@@ -1,4 +1,4 @@
-"""All that a view of a run may show."""
+"""Defines all that a view of a run may show."""
 
 from dataclasses import dataclass
 
@@ -10,18 +10,18 @@ from tpu_magic.protocol.snapshot import Alarm, Snapshot
 
 @dataclass(frozen=True)
 class Heading:
-    """Where a run runs, and in which mode."""
+    """Says where a run runs, and in which mode."""
 
     layout: Layout
     mode: Mode
     chosen_by_auto: bool = False
-    # Those of an earlier cell.
+    # Whether the cores are those of an earlier cell.
     is_on_kept_cores: bool = False
 
 
 @dataclass(frozen=True)
 class Scene:
-    """All that one drawing shows."""
+    """Holds all that one drawing shows."""
 
     heading: Heading
     run: Run
@@ -34,7 +34,7 @@ class Scene:
     facts: tuple[str, ...] = ()
     # Why the run is ending, while its weights are rescued.
     ending: Diagnosis | None = None
-    # Of a map, which has these in place of a snapshot.
+    # A map has these in place of a snapshot.
     items: tuple["Item", ...] = ()
     # Since the run began, over all its attempts.
     elapsed: float = 0
@@ -42,13 +42,13 @@ class Scene:
 
 @dataclass
 class Item:
-    """One item of a map. The thread that runs it fills this in."""
+    """Holds the state of one item of a map. The thread that runs the item fills it in."""
 
     index: int
     label: str
     core: int | None = None
     scene: Scene | None = None
-    # Both once it is over.
+    # These two are set once the item is over.
     seconds: float | None = None
     failure: str | None = None
 

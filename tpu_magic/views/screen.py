@@ -1,4 +1,4 @@
-"""What a run needs from a front end, and the plainest one: lines of text."""
+"""Defines what a run needs from a front end, and the plainest one, which prints lines of text."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ def status_line(scene: Scene) -> str:
 
 
 class Screen:
-    """Shows nothing. The subclasses say what they can."""
+    """Defines the methods through which a run is shown. It shows nothing itself; subclasses override what they can."""
 
     # Whether somebody can answer an alarm.
     is_attended = False
@@ -42,7 +42,7 @@ class Screen:
         return None
 
     def is_in_demand(self) -> bool:
-        """Whether `pressed` should be called again at once."""
+        """Says whether `pressed` should be called again at once."""
         return False
 
     def finish(self, scene: Scene) -> None:
@@ -50,7 +50,7 @@ class Screen:
 
 
 class PlainScreen(Screen):
-    """Lines of text, ever more rarely, for a terminal or a log."""
+    """Prints lines of text, ever more rarely, for a terminal or a log."""
 
     def __init__(self, own_stream: str = "stdout") -> None:
         self._own_stream = own_stream

@@ -1,7 +1,4 @@
-"""The words of the dashboard and the summary, shared by the plain and the HTML view.
-
-The words for how fast a run goes, when it will end, and whether its time and its RAM will last.
-"""
+"""Provides the words of the dashboard and the summary, which the plain and the HTML view share."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -88,7 +85,7 @@ def row_name(core: CoreStatus, heading: Heading) -> str:
 
 
 def briefly(cores: list[CoreStatus]) -> str:
-    """A scattered hundred are only counted."""
+    """Names the cores, or only counts them if their list would be too long."""
     return name if len(name := named(cores)) <= _LONGEST_NAME else counted(len(cores), "core")
 
 
@@ -97,11 +94,12 @@ def number(value: float) -> str:
 
 
 def without_split(name: str) -> str:
+    """Removes a prefix or suffix such as `train` or `val` from a metric's name."""
     return _OF_A_SPLIT.sub("", name.lower(), count=1)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """The loss first, then other losses, and the rest as they came."""
+    """Sorts names with the loss first, then other losses, and the rest as they came."""
     return sorted(names, key=lambda name: (name != "loss", without_split(name) != "loss", "loss" not in name.lower()))
 
 
@@ -111,7 +109,7 @@ def position(progress: Progress) -> str:
 
 
 def whereabouts(snapshot: Snapshot, core: CoreStatus) -> str:
-    """Where a core without progress is, and for how long."""
+    """Says where a core without progress is, and for how long it has been there."""
     if core.since_progress < _WORTH_A_LINE or snapshot.phase(core) in ("done", "failed", "in the debugger"):
         return core.status
     frame = user_line(core.stack)
@@ -176,7 +174,7 @@ def with_reasons(reasons: dict[str, str], most: int = _MOST_NAMES) -> str:
 
 
 def time_fact(snapshot: Snapshot, whole: float, earlier: float, cached: bool) -> str:
-    """The first core's time. `earlier` is that of the attempts before the last."""
+    """Says where the first core's time went. `earlier` is the time of the attempts before the last."""
     spent = snapshot.cores[0].time_spent
     parts = {"start-up": snapshot.start_up, "compiling": spent.compiling, "waiting for data": spent.data}
     parts["training"] = spent.computing + spent.others

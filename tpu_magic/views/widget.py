@@ -1,6 +1,7 @@
-"""Screens for a Jupyter kernel: the live widget, and plain lines where nobody watches.
+"""Provides the screens for a Jupyter kernel: the live dashboard, and plain lines where nobody watches.
 
-The live dashboard, as a column of core widgets.
+The dashboard uses only the widgets that come with ipywidgets, so that it also works with Colab's ipywidgets 7. It is a
+column of several widgets, because a redraw resets the selection only in its own part.
 """
 
 import os
@@ -50,19 +51,19 @@ _NOTHING = {"text/plain": ""}
 
 
 def widget_bundle(widget: Any, plain: str) -> dict[str, Any]:
-    """To display it raw: ipywidgets 7 cannot update the display of a widget."""
+    """Returns the bundle that displays a widget raw, since ipywidgets 7 cannot update the display of a widget."""
     return {"text/plain": plain, _WIDGET_VIEW: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
 
 
 def close_widget(widget: Any) -> None:
-    """Its layout and style are widgets too, and would stay registered for the life of the kernel."""
+    """Closes a widget with its layout and style, which would otherwise stay registered for the life of the kernel."""
     for part in (widget, widget.layout, getattr(widget, "style", None)):
         if part is not None:
             part.close()
 
 
 class LivePanel:
-    """A widget is made when it first has something to show, since a short run would feel the cost."""
+    """Holds the dashboard's widgets. Each is made when it first has content, since a short run would feel the cost."""
 
     def __init__(self) -> None:
         import ipywidgets
@@ -78,7 +79,7 @@ class LivePanel:
 
     @property
     def views(self) -> int:
-        """How often a page has drawn it."""
+        """Returns how often a page has drawn the panel."""
         return self.root._view_count or 0
 
     def _show(self, name: str, html: str, **layout: str) -> None:
@@ -97,7 +98,7 @@ class LivePanel:
 
     @property
     def answers(self) -> Any:
-        """The alarm with its buttons."""
+        """Returns the widget that holds the alarm and the buttons."""
         return self._parts["answers"]
 
     def draw(self, parts: Parts, buttons: list[Button], run_id: str, *, goes_on_drawing: bool) -> None:
@@ -137,7 +138,7 @@ class LivePanel:
         return widget
 
     def leave_outcome(self, html: str) -> None:
-        """A page that was loaded during the run gets no more output of its cell, and has only this widget."""
+        """Leaves the summary in the widget, since a page loaded during the run gets no more output of its cell."""
         outcome = self._widgets.HTML(html, layout={"margin": "0"})
         self.root.children, self.root.layout.border, self.root.layout.padding = (outcome,), "none", "0"
         self._close_parts()
@@ -157,6 +158,10 @@ class LivePanel:
 
 
 def _with_last_words(status: str, run_id: str, goes_on_drawing: bool) -> str:
+    """Adds a hidden "Ended" to the status, since a dead kernel cannot redraw.
+
+    A CSS timer uncovers it, and each redraw starts that timer anew.
+    """
     words = f"The kernel was restarted, or no longer answers. `{f'%tpu_runs {run_id}'.strip()}` tells how far it got."
     # The beat makes each third of the silence a redraw, even if nothing else has changed.
     timer = f'style="animation-delay:{_SILENCE if goes_on_drawing else 10**7}s"'
@@ -168,7 +173,7 @@ def _with_last_words(status: str, run_id: str, goes_on_drawing: bool) -> str:
 
 
 def is_attended(shell: Any) -> bool:
-    """Front ends allow input; nbclient and papermill do not."""
+    """Says whether somebody is at the notebook. Front ends allow input; nbclient and papermill do not."""
     kernel = getattr(shell, "kernel", None)
     return bool(getattr(kernel, "_allow_stdin", kernel is not None)) and not is_kaggle_batch(os.environ)
 
@@ -193,7 +198,7 @@ def _summary(scene: Scene) -> dict[str, str]:
 
 
 class BatchScreen(PlainScreen):
-    """For a notebook that nobody is watching: lines, and then a static summary."""
+    """Prints lines and then a static summary, for a notebook that nobody is watching."""
 
     def display(self, bundle: dict[str, str]) -> None:
         display(bundle, raw=True)
@@ -204,7 +209,7 @@ class BatchScreen(PlainScreen):
 
 
 class WidgetScreen(BatchScreen):
-    """The live dashboard with its buttons, and plain lines where the front end does not draw it."""
+    """Shows the live dashboard with its buttons, and plain lines where the front end does not draw it."""
 
     is_attended = True
 

@@ -1,6 +1,7 @@
-"""Compares the cores' collective calls. Pure.
+"""Finds why cores wait for each other for ever, by comparing their logs of collective calls.
 
-Finds the line behind the classic hang: a value that only some cores read before its sync. Pure.
+The logs are needed because execution is lazy, so a stack does not point at the collective. The classic cause is a value
+that only some cores read before its sync: that runs a collective twice on those cores, and once on the others.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -22,7 +23,10 @@ _STOP_TOGETHER = "leave the loop on every core at the same step: decide with `an
 
 
 def find_lone_read(cores: Sequence[CoreStatus], *, is_stuck: bool) -> Diagnosis | None:
-    """`is_stuck` says that the cores are known to wait for each other in vain."""
+    """Finds a line at which only some cores have read a value before its sync.
+
+    `is_stuck` says that the cores are known to wait for each other in vain.
+    """
     if is_stuck and len({core.reruns for core in cores}) > 1:
         reruns = [(core, read) for core in cores for read in core.early_reads if read.is_rerun]
         if lone := [(core, read) for core, read in reruns if _is_lone(read, cores)]:
@@ -40,7 +44,7 @@ def find_lone_read(cores: Sequence[CoreStatus], *, is_stuck: bool) -> Diagnosis 
 
 
 def _is_lone(read: EarlyRead, cores: Sequence[CoreStatus]) -> bool:
-    """Whether another core has got as far, and not made it."""
+    """Says whether another core has got as far without making this read."""
     return any(core.calls >= read.calls and all(own.site != read.site for own in core.early_reads) for core in cores)
 
 
@@ -57,7 +61,7 @@ def _describe_reads(reads: list[tuple[CoreStatus, EarlyRead]]) -> Diagnosis | No
 
 
 def find_mismatch(cores: Sequence[CoreStatus]) -> Diagnosis | None:
-    """A deadlock that no amount of waiting can undo. A core that is merely late is none."""
+    """Finds a deadlock that no amount of waiting can undo. A core that is merely late does not count."""
     if all(core.stage == Stage.DONE for core in cores):
         return None
     found = _compare_collective_logs(cores) or _compare_clashes(cores)
@@ -65,7 +69,7 @@ def find_mismatch(cores: Sequence[CoreStatus]) -> Diagnosis | None:
 
 
 def _compare_clashes(cores: Sequence[CoreStatus]) -> Diagnosis | None:
-    """The ledger has only an outline of each call. Virtual cores know all of it."""
+    """Compares the calls that have clashed on virtual cores, which know all of a call. The log has only an outline."""
     clashed = [replace(core, collectives=1, collective_log=(core.clash,)) for core in cores if core.clash]
     return _compare_collective_logs(clashed) if clashed else None
 
@@ -93,7 +97,7 @@ def _call(core: CoreStatus, index: int) -> Call | None:
 def _groups(
     cores: Sequence[CoreStatus], index: int, key: Callable[[Call], Hashable]
 ) -> dict[Hashable, list[CoreStatus]]:
-    """The cores by their call number `index`; under None, those that finished without making it."""
+    """Groups the cores by their call number `index`. Those that finished without making it are under None."""
     groups: dict[Hashable, list[CoreStatus]] = {}
     for core in cores:
         if call := _call(core, index):
@@ -118,12 +122,14 @@ def _first_difference(cores: Sequence[CoreStatus], key: Callable[[Call], Hashabl
 
 
 def _is_routine(core: CoreStatus, index: int) -> bool:
-    """Whether the core has made this same call before, as in a loop."""
+    """Says whether the core has made this same call before, as in a loop."""
     position = index - (core.collectives - len(core.collective_log))
     return _call(core, index) in core.collective_log[: max(0, position)]
 
 
 def _odd_ones(groups: dict[Hashable, list[CoreStatus]], index: int) -> list[CoreStatus]:
+    """Returns the cores to blame: all but the largest group, or all of them if no group wins."""
+
     def standing(key: Hashable) -> tuple[int, int]:
         # Between equals, a routine call beats stopping, and stopping beats a call out of the blue.
         return len(groups[key]), 1 if key is None else 2 if _is_routine(groups[key][0], index) else 0

@@ -1,8 +1,4 @@
-"""Follows one slot of the board over time.
-
-Where each core's time goes. Pure.
-What one core's output says about it. Pure.
-"""
+"""Follows each core from report to report: its progress, its activity, its output, and where its time goes."""
 
 import operator
 from collections import deque
@@ -27,12 +23,12 @@ _MOST_EARLY_READS = 256
 # Shares of one CPU. A whole process needs more, since the runtime's own threads may poll.
 _BUSY_THREAD = 0.025
 _BUSY_PROCESS = 0.15
-# Above what our own agent writes.
+# Above what our own heartbeat thread writes.
 _PROCESS_BYTES_PER_SECOND = 16 * 1024
 
 
 class Speech:
-    """Tells news from chatter: what background threads print, and lines that the core only repeats.
+    """Tells a core's new output from what background threads print, and from lines that the core only repeats.
 
     What native code and other programs print counts as repeated, and so is progress only beside other work.
     """
@@ -64,12 +60,12 @@ class Speech:
 
     @property
     def last_stderr(self) -> bytes:
-        """A native crash says why only here."""
+        """Returns the most recent stderr, the only place where a native crash says why."""
         return b"".join(piece for _, _, piece in self._stderr)[-_STDERR_KEPT:]
 
 
 class Rate:
-    """How fast a counter has risen lately. A counter that starts again keeps its speed."""
+    """Measures how fast a counter has risen lately. A counter that starts again keeps its speed."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, float]] = deque()
@@ -103,7 +99,7 @@ class Rate:
 
 
 class CoreHistory:
-    """What the reports so far say about one slot. Times are those of the Monitor."""
+    """Holds what the reports so far say about one core or job process. Times are those of the Monitor."""
 
     def __init__(self) -> None:
         self.latest = SlotReport((0,) * c.COLLECTIVE_LOG)
@@ -131,7 +127,7 @@ class CoreHistory:
         return self.latest.counters
 
     def update(self, now: float, report: SlotReport) -> bool:
-        """Whether the core has made progress, or printed what counts as that."""
+        """Takes in a report. Returns whether the core has made progress, or printed what counts as that."""
         self.latest, slot = report, report.counters
         counters = _progress_of(slot)
         moved, self._counters = counters != self._counters, counters
@@ -157,6 +153,7 @@ class CoreHistory:
         return moved or spoke
 
     def observe(self, now: float, reading: Reading) -> None:
+        """Compares a reading of CPU and I/O with the one before, to tell whether the core is working."""
         if earlier := self.reading:
             span, self._is_measured = reading.at - earlier.at, True
             self.thread_busy = reading.thread_cpu - earlier.thread_cpu > _BUSY_THREAD * span
@@ -234,7 +231,7 @@ class CoreHistory:
             sample_rate=0 if paused else self._samples.value,
             own_step_time=slot[c.OWN_STEP_NS] / 1e9,
             progress=progress,
-            # A frozen agent cannot say that a compile is over. Then it lasts as long as there is work.
+            # A frozen heartbeat thread cannot say that a compile is over. Then it lasts as long as there is work.
             compiling=slot[c.COMPILING] > 0 and now - max(self.beat_at, self.active_at) < _STALE_COMPILE,
             patience=slot[c.PATIENCE_MS] / 1000,
             since_progress=now - self.moved_at,
@@ -267,7 +264,10 @@ class CoreHistory:
 
 
 class Spending:
-    """Compiles and data have timers. Waiting is sampled at each report, which costs the cores nothing."""
+    """Works out where each core's time goes.
+
+    Compiles and data have timers. Waiting is sampled at each report, which costs the cores nothing.
+    """
 
     def __init__(self, slots: int) -> None:
         self._blocked = [0.0] * slots
@@ -297,7 +297,7 @@ class Spending:
         return self._earlier_hangs + (self._still if self.is_hung else 0)
 
     def of(self, running: dict[int, float], compiling: dict[int, float]) -> dict[int, TimeSpent]:
-        """By slot, from the seconds for which each has run and compiled."""
+        """Splits each slot's time, given the seconds for which it has run and compiled."""
         blocked = self._blocked_at_progress if self.is_hung else self._blocked
         # A core cannot tell its device's work from the wait for others. The one that waits least waits for nobody.
         least, spent = min(blocked[at] for at in running), {}

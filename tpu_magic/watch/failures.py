@@ -1,4 +1,4 @@
-"""Words for an exception or a death. Pure."""
+"""Turns an exception, or the death of a process or host, into a diagnosis."""
 
 import re
 import signal
@@ -16,7 +16,7 @@ from tpu_magic.watch.snapshot_builder import SnapshotBuilder
 
 _NO_INPUT = ("EOFError: EOF when reading a line", "bdb.BdbQuit")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)")
-# In the last words of a core that has died, these are no cause.
+# In the last stderr of a core that has died, these codes name no cause.
 _NO_CAUSE = (
     "peer-failed",
     "core-crashed",
@@ -33,7 +33,7 @@ def _known(text: str) -> Diagnosis | None:
 
 
 def from_exception(event: e.Raised, who: list[CoreStatus], started: bool) -> Diagnosis:
-    """`started` says whether the user's code was running yet."""
+    """Diagnoses an exception on a core. `started` says whether the user's code was running yet."""
     site, cores = quoted(event.site), ranks(who)
     if given := event.diagnosis:
         return replace(given, message=given.message + site, cores=given.cores or cores)
@@ -102,7 +102,7 @@ def from_launcher_log(backend: str, log: str, code: int | None, was_ready: bool)
 
 
 def describe_exit(code: int) -> str:
-    """Takes the convention of subprocess and multiprocessing, in which a signal is negative."""
+    """Words an exit code. As in subprocess and multiprocessing, a signal is negative."""
     if code >= 0:
         return f"exited with code {code}"
     try:

@@ -1,4 +1,4 @@
-"""When the run will end, and when its RAM will run out. Pure."""
+"""Forecasts when the run will end, and how fast its RAM grows."""
 
 from collections import deque
 from dataclasses import replace
@@ -21,7 +21,7 @@ def _starts_anew(earlier: LoopProgress, loop_progress: LoopProgress) -> bool:
 
 
 class EndForecast:
-    """Its times leave out compiles and hangs, which will not come again."""
+    """Estimates the time left from the loops' pace. Its times leave out compiles and hangs, which will not recur."""
 
     def __init__(self) -> None:
         self._loop_progress: LoopProgress | None = None
@@ -51,7 +51,7 @@ class EndForecast:
 
 
 class RamTrend:
-    """A leak raises the lowest use of one stretch after another. A peak does not, and a warm-up ever less."""
+    """Detects a leak, which raises the lowest use of each stretch in turn. A peak does not, and a warm-up ever less."""
 
     def __init__(self) -> None:
         self._recent: deque[tuple[float, int]] = deque()

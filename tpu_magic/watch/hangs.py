@@ -1,4 +1,8 @@
-"""Is the run hung, and whose fault is it? A pure function of a snapshot."""
+"""Decides from one snapshot whether the run is hung, and which cores are at fault.
+
+A mismatch is declared at once when every core has finished, or waits with all its calls sent, since such collective
+logs cannot change any more. Any other hang must outlast one of the deadlines of `limits.py`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,6 +17,7 @@ from tpu_magic.watch.collective_mismatch import find_lone_read, find_mismatch
 
 
 def judge(snapshot: Snapshot, limits: Limits, hang_timeout: float | None = None) -> Diagnosis | None:
+    """Returns the diagnosis of a slow exit, a slow start, a deadlock or a stall, or None if the run is not hung."""
     active = snapshot.active
     if all(core.stage == c.Stage.DONE for core in active):
         verdict = _slow_exit(active, min(limits.exit, hang_timeout or limits.exit))
@@ -78,7 +83,7 @@ def _slow_start(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) 
 
 def _deadlock(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) -> Diagnosis | None:
     active, limit = snapshot.active, limits.mismatch
-    # A device drops a collective whose result nobody uses. Where one may have, the ledgers alone are no proof.
+    # A device drops a collective whose result nobody uses. Where one may have, the logs alone are no proof.
     if any(core.doubts for core in active) and not any(core.clash for core in active):
         if not (all(core.is_blocked for core in active) and _have_parted(active)):
             return None
@@ -92,16 +97,16 @@ def _deadlock(snapshot: Snapshot, limits: Limits, hang_timeout: float | None) ->
 
 
 def _is_at_rest(core: CoreStatus, limits: Limits) -> bool:
-    """Whether its ledger is final: it is through, or waits with all its calls sent to the device."""
+    """Says whether the core's collective log is final: it is done, or waits with all its calls sent to the device."""
     if core.stage == c.Stage.DONE:
         return True
     has_sent_all = core.wait == c.IN_EARLY_READ or core.calls <= core.collectives - core.reruns
-    # Only a live agent can say that it compiles.
+    # Only a live heartbeat thread can say that the core compiles.
     return core.wait not in (c.NOT_WAITING, c.FOR_DATA) and has_sent_all and core.since_heartbeat < limits.proven
 
 
 def _have_parted(cores: tuple[CoreStatus, ...]) -> bool:
-    """A second sign: some have left the training early, or have read a value early."""
+    """Looks for a second sign of a mismatch: some cores have left the training early, or have read a value early."""
     most_steps = max(core.steps for core in cores)
     return len({core.reruns for core in cores}) > 1 or any(
         core.wait == c.IN_EARLY_READ or (core.finished and core.steps < most_steps) for core in cores

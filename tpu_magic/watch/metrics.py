@@ -1,6 +1,7 @@
-"""Curves of bounded size, as `Run.metrics` has them.
+"""Keeps the logged values within a bounded size, however long a run is.
 
-Gathers all cores' values, over all attempts, into traces of bounded size. Pure.
+`Curves` has one core's points for each name, for `Run.metrics`. `Traces` gathers all cores' values, over all attempts,
+for the charts.
 """
 
 import itertools
@@ -13,7 +14,7 @@ _MOST_MARKS = 200
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    """The lowest, the highest and the first that is not finite, in their order."""
+    """Returns the lowest point, the highest and the first that is not finite, in their order."""
     if len(points) <= 2:
         return points
     finite = [at for at, (_, value) in enumerate(points) if math.isfinite(value)]
@@ -53,7 +54,7 @@ class Curve:
 
 
 class Curves:
-    """One curve for each name: that of the lowest rank, and what was logged in place of what we saw."""
+    """Keeps one curve for each name. Values from tpu.log win over those that we saw, and then the lowest rank wins."""
 
     MOST = 2_000
     # Later ones keep fewer points, so that all fit in some 100 MB.
@@ -64,7 +65,7 @@ class Curves:
         self._curves: dict[str, tuple[tuple[bool, int], Curve]] = {}
 
     def add(self, rank: int, name: str, step: int, value: float, logged: bool) -> bool:
-        """Whether the point is on the curve."""
+        """Adds the point if it comes from the curve's source, and returns whether it does."""
         source = (not logged, rank)
         known = self._curves.get(name)
         if known is None and len(self._curves) >= self.MOST:
@@ -85,7 +86,7 @@ class Curves:
 
 
 class Bins:
-    """Stretches of equal width, which doubles whenever there are too many."""
+    """Gathers values into bins of equal width, which doubles whenever there are too many."""
 
     def __init__(self, most: int) -> None:
         self._most, self._width = most, 1
@@ -107,7 +108,7 @@ class Bins:
 
 
 class Tracer:
-    """Of one name. `lag` is how many values a core may be behind, and still be compared with the others."""
+    """Builds the trace of one name. A core may be `lag` values behind, and still be compared with the others."""
 
     def __init__(self, is_logged: bool, bins: int, lag: int) -> None:
         self.is_logged, self._lag = is_logged, lag
@@ -140,7 +141,7 @@ class Tracer:
             self._non_finite[axis] = min(at, self._non_finite.get(axis, at))
 
     def go_back_to(self, step: int) -> None:
-        """What a retry does again replaces what the attempt before had."""
+        """Drops the values from this step on, since a retry makes them again."""
         self._by_step.drop_from(step)
         self._calls, self._recent, self._newest = {}, {}, {}
         if self._by_call:
@@ -158,7 +159,7 @@ class Tracer:
 
 
 class Traces:
-    """One run's. Their steps count those of the checkpoints that it has resumed from."""
+    """Holds the traces and marks of one run. Their steps include those of the checkpoints that it has resumed from."""
 
     def __init__(self) -> None:
         self._tracers: dict[str, Tracer] = {}

@@ -1,7 +1,4 @@
-"""Judges one cell while it runs. Reports, clicks and the time go in; a snapshot and a decision come out.
-
-The alarm that a verdict raises: its countdown, and `Keep waiting`. Pure.
-"""
+"""Judges one cell while it runs. Reports, clicks and the time go in; a snapshot and a decision come out."""
 
 import signal
 from dataclasses import dataclass, field, replace
@@ -35,7 +32,7 @@ _FOLLOWING = "following the cores"
 
 
 class AlarmClock:
-    """`patience` is how long it rings, and how long a snooze lasts."""
+    """Times the alarm for a hang. `patience` is how long it rings, and how long `Keep waiting` silences it."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
@@ -43,7 +40,7 @@ class AlarmClock:
         self._rings_from = 0.0
 
     def update(self, now: float, verdict: Diagnosis | None) -> Alarm | None:
-        """Progress clears the alarm, and a snooze with it."""
+        """Takes the present hang diagnosis, and returns the alarm. None clears the alarm, and a snooze with it."""
         if self._verdict is None:
             self._rings_from = now
         self._verdict = verdict
@@ -62,7 +59,7 @@ class AlarmClock:
 
 @dataclass
 class Decision:
-    """What to show and what to do after one report."""
+    """Says what to show and what to do after one report."""
 
     # The report's own, and then the Monitor's warnings and notices.
     events: list[tuple[int, e.Event]]
@@ -82,7 +79,10 @@ class Decision:
 
 
 class Monitor:
-    """`asks` says whether somebody can answer an alarm, and `has_checkpoint` whether an earlier attempt left one."""
+    """Turns each report into a `Decision`.
+
+    `asks` says whether somebody can answer an alarm, and `has_checkpoint` whether an earlier attempt left one.
+    """
 
     def __init__(
         self,
@@ -135,7 +135,10 @@ class Monitor:
         return self._steps > before and self._elapsed > _CALM_AFTER and has_room and not self._options.ram_limit
 
     def wind_down(self, report: Report, *, final: bool) -> Decision:
-        """For the reports after the ending, which only bring news."""
+        """Takes in a report that comes after the ending.
+
+        It brings output and remarks, and cannot end the cell again.
+        """
         decision = self._take_in(report, final)
         self._look(final)
         for slot, event in report.events:
@@ -147,7 +150,7 @@ class Monitor:
         return decision
 
     def settle(self, ending: Ending) -> Ending:
-        """A stop at first quotes a sample of the stacks, which may be seconds old. The interrupt has the true line."""
+        """Puts the line that was interrupted into a stop's message. The line sampled at first may be seconds old."""
         if not (self._interrupted_at and (stopped := ending.diagnosis) and stopped.code == "stopped"):
             return ending
         return replace(ending, diagnosis=replace(stopped, message=stopped.headline + quoted(self._interrupted_at)))
@@ -189,7 +192,10 @@ class Monitor:
         return max(slot.counters[counter] for slot in self._report.slots)
 
     def _check_events(self) -> Ending | None:
-        """The earliest failure is the cause; the rest are its effects."""
+        """Returns the ending that the report's events bring.
+
+        The earliest failure is the cause; the rest are effects.
+        """
         layout = self._job.layout
         for slot, event in self._report.events:
             match event:
@@ -234,7 +240,7 @@ class Monitor:
         return self._replicas.compare_settings(event)
 
     def _is_done(self, host: int, pid: int) -> bool:
-        """Whether that is the host's job process, and through with its work."""
+        """Says whether `pid` is the host's job process, and has finished its work."""
         job_process = self._report.slots[self._job.layout.job_processes[host]].counters
         return pid == job_process[c.PID] and job_process[c.STAGE] == c.Stage.DONE
 
@@ -308,6 +314,7 @@ class Monitor:
         verdict = judge(self.snapshot, self._limits, self._options.hang_timeout)
         had_stacks, self._has_stacks = self._has_stacks, verdict is not None
         if verdict and not had_stacks:
+            # A dump by signal can crash a process that is running Python, so it waits until a hang is certain.
             self._decision.wants = "stacks"
             return None
         if verdict and not self._report.has_job:
@@ -334,7 +341,7 @@ class Monitor:
         return Ending("hung", alarm.diagnosis) if not self._asks or alarm.remaining <= 0 else None
 
     def suspects(self) -> tuple[list[int], list[int]]:
-        """The slots whose stacks are wanted: those with no heartbeat, and those that wait for sleeping loaders."""
+        """Returns the slots whose stacks to dump: those with no heartbeat, and those that wait for sleeping loaders."""
         frozen, starved = [], []
         for at, history in enumerate(self.builder.histories):
             if history.slot[c.PID] and not (history.reading and history.reading.stopped):

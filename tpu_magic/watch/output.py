@@ -1,7 +1,4 @@
-"""The output of all slots of a launch, on its way to becoming lines.
-
-Turns the cores' raw output into labelled lines: merged where identical, and bounded. Pure.
-"""
+"""Turns the cores' raw output into labelled lines, which are merged where identical and bounded in number."""
 
 import codecs
 import re
@@ -36,7 +33,7 @@ _NOISE = re.compile(
 
 
 class Line(NamedTuple):
-    """A line of output, and the cores that printed it."""
+    """Holds a line of output, and the cores that printed it."""
 
     # Empty for the cell's own process.
     ranks: tuple[int, ...]
@@ -47,7 +44,7 @@ class Line(NamedTuple):
 
 
 class LineSplitter:
-    """One stream of one core."""
+    """Splits one stream of one core into lines, and drops most of those that come too fast."""
 
     def __init__(self, cores: int = 1) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -94,14 +91,14 @@ class LineSplitter:
 
 
 def _visible(line: str) -> str:
-    """What a terminal would leave on the screen."""
+    """Returns what a terminal would leave of the line on the screen."""
     text = _CURSOR_CODE.sub("", line.rstrip("\r").rpartition("\r")[2])
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]} [... cut]"
 
 
 @dataclass
 class _Shown:
-    """A line that is out, and that other cores may yet print."""
+    """Remembers a line that has been shown, and that other cores may yet print."""
 
     ranks: tuple[int, ...]
     # Those that have printed it by now.
@@ -192,7 +189,10 @@ class Output:
         return next(filter(None, (splitter.status for splitter in self._splitters[slot].values())), "")
 
     def take(self, now: float, cores: Collection[int], *, cores_over: bool) -> dict[str, list[Line]]:
-        """By stream. While cores run, what the cell printed came before theirs; afterwards, after."""
+        """Returns the ready lines by stream.
+
+        The job process's come before the cores' while those run, and then after.
+        """
         lines = {}
         for name, merger in self._mergers.items():
             own, self._unlabelled[name] = self._unlabelled[name], []

@@ -1,4 +1,4 @@
-"""Stops a run before the system kills something for lack of RAM. Pure."""
+"""Stops a run before the system kills something for lack of RAM."""
 
 from collections import Counter
 
@@ -16,20 +16,20 @@ def _reserve(limit: int) -> float:
 
 
 def _allowed(snapshot: Snapshot, ram_limit: int | None) -> float:
-    """What the run may use in all."""
+    """Returns how much RAM the run may use in all."""
     memory = snapshot.memory
     by_machine = snapshot.ram + memory.available - _reserve(memory.limit) if memory else float("inf")
     return min(by_machine, ram_limit or float("inf"))
 
 
 def seconds_until_full(snapshot: Snapshot) -> float | None:
-    """At the present trend, until the run would be stopped."""
+    """Returns the seconds until the run would be stopped for its RAM, at the present trend."""
     room = _allowed(snapshot, snapshot.ram_limit) - snapshot.ram
     return max(0, room) / snapshot.ram_trend if snapshot.ram_trend and room < float("inf") else None
 
 
 def check_ram(snapshot: Snapshot, ram_limit: int | None) -> Diagnosis | None:
-    """`host-oom` to stop the run, `ram-pressure` to warn, or None."""
+    """Returns a `host-oom` diagnosis to stop the run, a `ram-pressure` one to warn, or None."""
     memory, used = snapshot.memory, snapshot.ram
     if ram_limit and used > ram_limit:
         code, what = (

@@ -1,4 +1,4 @@
-"""Compares what the cores send of their weights, settings and batches. Pure."""
+"""Compares the samples that the cores send of their weights, optimizer settings and batches."""
 
 import math
 
@@ -16,20 +16,20 @@ _NOT_AVERAGED = (
 
 
 def _distance(own: tuple[float, ...], other: tuple[float, ...]) -> float:
-    """0 within the tolerance."""
+    """Returns the largest difference between two samples, or 0 if it is within the tolerance."""
     pairs = [pair for pair in zip(own, other, strict=False) if all(map(math.isfinite, pair))]
     distance = max((abs(a - b) for a, b in pairs), default=0)
     return distance if distance > _TOLERANCE * max((abs(a) for a, _ in pairs), default=0) else 0
 
 
 class ReplicaWatch:
-    """Follows one cell's. Each method returns what ends the run, if anything does."""
+    """Compares one cell's cores. Each comparison returns a diagnosis that ends the run, or None."""
 
     def __init__(self) -> None:
         self.start_anew()
 
     def start_anew(self) -> None:
-        """Each spawn has new cores, which count from 0 again."""
+        """Forgets all samples, since each spawn has new cores, which count from 0 again."""
         self._weights: dict[tuple[int, int], tuple[int, e.WeightsSampled]] = {}
         self._settings: dict[int, dict[str, str]] = {}
         self._batches: dict[int, dict[int, e.BatchSampled]] = {}
@@ -64,7 +64,10 @@ class ReplicaWatch:
         return finding("weights-diverged", message, fix=fix)
 
     def compare_batches(self, rank: int, sample: e.BatchSampled, cores: int) -> Diagnosis | None:
-        """One batch that never changes is the whole dataset, and training on it is slow but right."""
+        """Finds cores that all train on the same batches.
+
+        One batch that never changes is allowed: it is the whole dataset, and training on it is slow but right.
+        """
         self._batches.setdefault(sample.step, {})[rank] = sample
         steps = [set(by_rank.values()) for by_rank in self._batches.values() if len(by_rank) == cores]
         if len(steps) < _SAME_STEPS or any(len(samples) > 1 for samples in steps):

@@ -1,4 +1,4 @@
-"""Puts the reports of a launch together into snapshots."""
+"""Puts the reports of a running cell together into snapshots."""
 
 from collections import deque
 
@@ -17,7 +17,7 @@ _MOST_CALLS = 100_000
 
 
 class SnapshotBuilder:
-    """All that is known of the cores by now. It judges nothing."""
+    """Gathers all that is known of the cores so far. It judges nothing."""
 
     def __init__(self, layout: Layout, mode: Mode, traces: Traces) -> None:
         self.layout, self._mode, self._job_processes = layout, mode, layout.job_processes
@@ -25,10 +25,10 @@ class SnapshotBuilder:
         self.curves, self._traces = Curves(), traces
         traces.begin_attempt()
         self._spending, self._forecast, self._ram = Spending(len(self.histories)), EndForecast(), RamTrend()
-        # Once the cell has its ending. What follows is none of its time.
+        # Set once the cell has its ending. What follows is none of its time.
         self.ended_ns = 0
         self._output = Output(layout.cores, len(self.histories))
-        # On each host.
+        # How many cores have been started on each host.
         self._spawned = layout.host_cores if mode == "cores" else 0
         self._calls: dict[int, Call] = {}
         self._now = self._progress_at = self._longest_gap = 0.0
@@ -42,7 +42,7 @@ class SnapshotBuilder:
         return counters[c.RANK] if counters[c.STAGE] else slot
 
     def outline(self, slot: int) -> CoreStatus:
-        """Enough to name it."""
+        """Returns a status with only the rank and the host, which is enough to name the core."""
         return CoreStatus(self.rank(slot), host=self._host(slot))
 
     def _host(self, slot: int) -> int | None:
@@ -98,13 +98,13 @@ class SnapshotBuilder:
                     core.early_reads = ()
 
     def note_hang(self) -> None:
-        """It lasts from the last progress to the next."""
+        """Counts the time from the last progress to the next as a hang, and marks it on the charts."""
         self._spending.is_hung = True
         steps = max(history.slot[c.STEPS] + history.slot[c.RESUMED_STEPS] for history in self.histories)
         self._traces.mark(Mark(steps, "alarm"))
 
     def plot(self, report: Report) -> list[tuple[str, int, float, bool]]:
-        """Returns core 0's new points."""
+        """Adds the report's values to the curves and traces, and returns core 0's new points."""
         added = []
         if stepping := next((slot.counters for slot in report.slots if slot.counters[c.STEPS]), None):
             self._traces.note_training_from(stepping[c.RESUMED_STEPS])

@@ -1,7 +1,4 @@
-"""Finds a core that holds the others back. Pure.
-
-Remarks on the values that the cores send to be plotted. Pure.
-"""
+"""Warns of a core that holds the others back, and of faults in the values that the cores send to be plotted."""
 
 import math
 from collections import Counter
@@ -18,7 +15,7 @@ _SECONDS_SLOWER = 0.08
 
 
 def find_straggler(snapshot: Snapshot) -> Diagnosis | None:
-    """All cores make the same steps a second, so this compares the time that each spends not waiting."""
+    """Finds a slow core. All make the same steps a second, so this compares the time that each spends not waiting."""
     paces = sorted(core.own_step_time for core in snapshot.cores)
     if len(paces) < 2 or not paces[0]:
         return None
@@ -34,7 +31,7 @@ def find_straggler(snapshot: Snapshot) -> Diagnosis | None:
 
 
 class PlotWatch:
-    """Follows one cell's."""
+    """Watches one cell's plotted values for a loss that is not finite, and for names that only some cores log."""
 
     def __init__(self) -> None:
         self._has_warned = False

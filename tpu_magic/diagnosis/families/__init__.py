@@ -1,4 +1,7 @@
-"""The errors that torch_xla, PJRT, TorchTPU and the frameworks raise, grouped by what the user must do."""
+"""Holds the rules for the errors of torch_xla, PJRT, TorchTPU and the frameworks, grouped by what the user must do.
+
+Each module has one list, `RULES`, and no logic. This file puts the lists in the order in which `rules.py` tries them.
+"""
 
 from tpu_magic.diagnosis.families import (
     aftermath,

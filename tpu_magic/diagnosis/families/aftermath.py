@@ -1,4 +1,4 @@
-"""Effects, and warnings, which count only where the log shows no cause."""
+"""Recognises effects and warnings, which count only where the log shows no cause."""
 
 from tpu_magic.diagnosis.rule import Rule
 

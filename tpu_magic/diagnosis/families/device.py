@@ -1,4 +1,4 @@
-"""The chip, the runtime or the compiler has failed by itself."""
+"""Recognises failures of the chip, the runtime or the compiler themselves."""
 
 from tpu_magic.diagnosis.rule import Rule
 

@@ -1,4 +1,4 @@
-"""What transformers, accelerate and Lightning refuse on a TPU: change a setting, or their release."""
+"""Recognises what transformers, accelerate and Lightning refuse on a TPU. The fix is another setting or release."""
 
 from tpu_magic.diagnosis.rule import Rule
 

@@ -1,4 +1,4 @@
-"""What exists only for NVIDIA GPUs, with what to use on a TPU."""
+"""Recognises what exists only for NVIDIA GPUs, and says what to use on a TPU."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 

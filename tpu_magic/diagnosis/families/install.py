@@ -1,4 +1,4 @@
-"""The packages do not fit together: install others."""
+"""Recognises packages that do not fit together. The fix is to install others."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 

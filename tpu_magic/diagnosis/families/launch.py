@@ -1,4 +1,4 @@
-"""The cores were not started as the runtime needs: change how the code launches."""
+"""Recognises cores that were not started as the runtime needs. The fix is to change how the code spawns them."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 

@@ -1,4 +1,4 @@
-"""Code that is right on a CPU or GPU, and that XLA cannot run: write it another way."""
+"""Recognises code that is right on a CPU or GPU, and that XLA cannot run. The fix is to write it another way."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 

@@ -1,4 +1,4 @@
-"""Something is full: use less of it."""
+"""Recognises a memory that is full: the chip's, the host's, or shared memory."""
 
 from tpu_magic.diagnosis.rule import Rule
 

@@ -1,4 +1,4 @@
-"""Mistakes that only a TPU program can make, or that XLA words in its own way: correct the code."""
+"""Recognises mistakes that only a TPU program can make, or that XLA words in its own way."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 

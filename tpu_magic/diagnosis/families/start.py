@@ -1,4 +1,4 @@
-"""The runtime cannot start: change the machine, or the environment."""
+"""Recognises a runtime that cannot start. The fix is to change the machine or the environment."""
 
 from tpu_magic.diagnosis.rule import Rule
 

@@ -1,4 +1,4 @@
-"""For an error whose words we have never seen: its status code, or the kind of check that has failed."""
+"""Recognises an error whose words we have never seen, by its status code or the kind of check that has failed."""
 
 from tpu_magic.diagnosis.rule import ON_XLA, Rule
 
