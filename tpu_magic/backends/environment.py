@@ -1,4 +1,4 @@
-"""What the workers' variables have in common on either backend. Pure."""
+"""Holds the rules for the workers' environment variables that both backends share. It has no side effects."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""What the kernel needs from a backend. A Profile imports no torch."""
+"""Defines what the kernel needs from a backend. A Profile imports no torch."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
@@ -19,11 +19,11 @@ class Guard(Protocol):
     def arm(self) -> None: ...
 
     def disarm(self) -> bool:
-        """False if it has to stay."""
+        """Removes the guard. Returns False if it has to stay."""
 
 
 class Profile(Protocol):
-    """A backend's packages, variables and guard."""
+    """Describes a backend's packages, environment variables and guard."""
 
     # The module that drives the chips.
     name: str
@@ -40,19 +40,19 @@ class Profile(Protocol):
     def guard(self) -> Guard: ...
 
     def prepare_kernel(self) -> None:
-        """As a notebook first uses a magic."""
+        """Prepares the kernel when a notebook first uses a magic."""
 
     def check(self, options: SetupOptions, installed: Installed, chips: Chips | None) -> None:
-        """Raises if it may not be installed, or cannot drive the chips that runs would use."""
+        """Raises if the backend may not be installed, or cannot drive the chips that runs would use."""
 
     def check_code(self, usage: Usage, mode: str) -> None:
         """Raises RunError for a cell that it cannot run. `mode` is the flag's value."""
 
     def mode(self, usage: Usage, variables: Mapping[str, str]) -> Mode:
-        """What `--mode auto` comes to."""
+        """Returns the mode that `--mode auto` chooses for this code."""
 
     def plan(self, options: SetupOptions, installed: Installed, *, tpu: bool, strict: bool = False) -> Plan:
-        """`strict` is for after a failed probe."""
+        """Returns the changes that the environment needs. `strict` is for after a failed probe."""
 
     def installer_flags(self, plan: Plan, installed: Installed) -> list[str]: ...
 
@@ -60,15 +60,15 @@ class Profile(Protocol):
         """Returns what to tell the user."""
 
     def environment(self, inherited: Mapping[str, str], all_cores: Layout) -> dict[str, str]:
-        """The workers' variables."""
+        """Returns the workers' environment variables."""
 
     def environment_notes(self, inherited: Mapping[str, str], all_cores: Layout) -> list[str]: ...
 
     def health_facts(self) -> dict[str, str]:
-        """Its own rows for `%tpu_doctor`."""
+        """Returns the backend's own rows for `%tpu_doctor`."""
 
     def is_read_on_import(self, variable: str) -> bool:
-        """Whether a change in it takes a new launcher."""
+        """Returns whether a change in this variable needs a new launcher."""
 
 
 def refuse_the_chips(*_: Any, **__: Any) -> NoReturn:
@@ -83,7 +83,10 @@ def refuse_imports(usage: Usage, own: str, other: str) -> None:
 
 
 def probe_source(imports: str, all_reduce: str) -> str:
-    """`all_reduce` sums `total`. The numbers are small integers, because a TPU multiplies in bfloat16."""
+    """Returns the cell that tests the cores. `all_reduce` is the backend's line that sums `total`.
+
+    The numbers are small integers, because a TPU multiplies in bfloat16.
+    """
     return f"""\
 import torch
 {imports}

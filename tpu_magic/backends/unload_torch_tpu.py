@@ -25,7 +25,7 @@ def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
 
 
 def switch_off_torch_tpu() -> contextlib.ExitStack:
-    """Closing what it returns switches it on again."""
+    """Hides a loaded TorchTPU from torch. Closing the returned stack switches it on again."""
     undo, torch = contextlib.ExitStack(), sys.modules.get("torch")
     if torch is None or not hasattr(torch, "tpu"):
         return undo

@@ -1,4 +1,4 @@
-"""What a run needs from a machine."""
+"""Defines what a run needs from a machine."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from tpu_magic.protocol.snapshot import Memory
 
 @dataclass(frozen=True)
 class Inspection:
-    """What a machine has."""
+    """Holds a machine's packages, chips, memory and limits."""
 
     installed: Installed
     chips: Chips | None
@@ -28,18 +28,18 @@ class Inspection:
 
 
 class Host(Protocol):
-    """One machine, which runs one job at a time: start, then submit and poll for each cell, then stop."""
+    """Runs one job at a time on a machine: start it, then submit and poll for each cell, then stop it."""
 
     def use(self, profile: Profile) -> None:
-        """Later jobs run on this backend."""
+        """Makes later jobs run on this backend."""
 
     def inspect(self) -> Inspection:
-        """It only reads, and starts no runtime."""
+        """Returns what the machine has. It only reads, and starts no runtime."""
 
     def find_chips(self) -> Chips | None: ...
 
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:
-        """Why the cores could not have these chips now. `taken_by` names the cell, if the kernel has them."""
+        """Returns why the cores could not have these chips. `taken_by` names the cell, if the kernel has them."""
 
     def end_strays(self, limits: Limits) -> None:
         """Ends the workers of dead kernels."""
@@ -48,19 +48,19 @@ class Host(Protocol):
         """Names the launcher, if there is one that a job with this environment would use."""
 
     def split(self, job: Job, count: int, interrupted: Callable[[], int]) -> list["Host"]:
-        """Hosts on this machine that each run a job of their own. Close them before this one starts another."""
+        """Returns hosts on this machine that each run their own job. Close them before this one starts another."""
 
     def start(self, job: Job) -> None:
-        """Returns at once. Whatever goes wrong from here on is in a report."""
+        """Starts the job and returns at once. Whatever goes wrong from here on is in a report."""
 
     def submit(self, cell: Cell, inputs: BinaryIO) -> None:
-        """`inputs` is the parcel of the notebook's names."""
+        """Sends a cell to the job. `inputs` is the file with the notebook's pickled variables."""
 
     def poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
-        """Returns early if the job ends, or for an urgent event."""
+        """Waits up to `timeout` and returns a report. It returns early if the job ends, or for an urgent event."""
 
     def look(self) -> Report:
-        """Between two cells. What the cores have printed meanwhile stays for the next."""
+        """Returns a report between two cells. What the cores have printed meanwhile stays for the next cell."""
 
     def dismiss(self, timeout: float) -> None:
         """Tells idle cores that no cell follows, and waits for them to exit."""
@@ -69,7 +69,7 @@ class Host(Protocol):
         """Gets the stacks of frozen slots, and of starved ones' loader workers, into the next report."""
 
     def send_command(self, slots: Sequence[int], counter: int, value: int) -> None:
-        """Sets one of the board's counters that are the kernel's to write."""
+        """Sets, in these slots, one of the counters that are the kernel's to write."""
 
     def answer(self, slot: int, line: str) -> None:
         """Gives a line to that core's debugger."""
@@ -78,7 +78,7 @@ class Host(Protocol):
         """Answers a `SecretWanted`, through memory alone."""
 
     def end_cores(self) -> None:
-        """Kills the cores that the body has spawned, so that its code goes on."""
+        """Kills the cores that the job process has spawned, so that its own code goes on."""
 
     def stop(self, *, is_clean: bool) -> Report:
         """Leaves no process of the job, and returns the last report. Temporary files stay only if `is_clean`."""

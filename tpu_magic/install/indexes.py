@@ -1,4 +1,4 @@
-"""The wheel sources beyond the user's own. Each is a setting; an empty one is not used."""
+"""Names the sources of wheels beyond the user's own index. Each is a setting, and an empty one is not used."""
 
 import http.client
 import os
@@ -37,7 +37,7 @@ def cpu_torch_index() -> str:
 
 
 def cpu_torch_flags(plan: Plan, installed: Installed) -> list[str]:
-    """The default build of torch brings some 3 GB of CUDA libraries that a TPU host cannot use."""
+    """Returns the flags for torch's CPU build, since the default brings some 3 GB of CUDA that a TPU cannot use."""
     has_cpu_build = installed.packages.get("torch", "").endswith("+cpu")
     wanted = "torch" in plan.install or (has_cpu_build and plan.install.keys() & COMPANIONS)
     index = cpu_torch_index()

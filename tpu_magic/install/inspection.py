@@ -1,4 +1,4 @@
-"""What is installed, from metadata alone: a mismatched build crashes when it is imported."""
+"""Reads what is installed from metadata alone, since a mismatched build crashes when it is imported."""
 
 import contextlib
 import importlib
@@ -21,7 +21,7 @@ PACKAGES = (
 
 @dataclass(frozen=True)
 class Installed:
-    """All about a Python environment that a plan depends on."""
+    """Holds all facts about a Python environment that a plan depends on."""
 
     python: tuple[int, int]
     packages: dict[str, str] = field(default_factory=dict)
@@ -80,6 +80,6 @@ def _find_libpython() -> str | None:
 
 
 def installed_state() -> dict[str, int]:
-    """Installing or removing a package changes the time of the folder that holds it."""
+    """Returns the times of the package folders, which change when a package is installed or removed."""
     folders = [entry for entry in sys.path if is_library(os.path.join(entry, "")) and os.path.isdir(entry)]
     return {folder: os.stat(folder).st_mtime_ns for folder in folders if folder.endswith("-packages")}

@@ -42,15 +42,15 @@ _GO_ONLINE = {
 
 
 class EnvironmentUntouched(SetupError):
-    """An install failed before it had changed anything."""
+    """Says that an install failed before it had changed anything."""
 
 
 class NoNetwork(EnvironmentUntouched):
-    """It failed because the package index could not be reached."""
+    """Says that an install failed because the package index could not be reached."""
 
 
 class Steps(Protocol):
-    """Whatever shows how an install is getting on."""
+    """Shows how an install is getting on."""
 
     def step(self, text: str) -> contextlib.AbstractContextManager[None]: ...
 
@@ -58,7 +58,7 @@ class Steps(Protocol):
 
 
 def apply_plan(plan: Plan, flags: list[str], checklist: Steps, on_changed: Callable[[list[str]], None]) -> None:
-    """`on_changed` gets the names of all packages that were installed or removed, before an Interrupt gets through."""
+    """Downloads and installs. `on_changed` gets the changed packages' names, before an Interrupt gets through."""
     try:
         workspace = tempfile.TemporaryDirectory(prefix="tpu_magic-")
     except OSError as error:
@@ -76,7 +76,7 @@ def apply_plan(plan: Plan, flags: list[str], checklist: Steps, on_changed: Calla
 
 
 def _download_or_its_alternative(installer: _Pip, plan: Plan, checklist: Steps) -> dict[str, str]:
-    """Where a version cannot be had, its alternative takes its place in the plan."""
+    """Downloads the plan's packages. Where a version cannot be had, its alternative takes its place in the plan."""
     while True:
         try:
             return _download(installer, plan, checklist)
@@ -129,7 +129,7 @@ class _Pip:
         return [sys.executable, "-m", "pip", verb, "--no-input", "--no-color", "--disable-pip-version-check"]
 
     def resolve(self, requirements: list[str]) -> dict[str, str]:
-        """By name, an exact requirement for each package that has to be installed."""
+        """Returns, by name, an exact requirement for each package that has to be installed."""
         report = self._folder / "report.json"
         self._run("install", "--dry-run", "--report", str(report), *self._flags, *requirements)
         pins = {}
@@ -139,7 +139,7 @@ class _Pip:
         return pins
 
     def download(self, pins: list[str]) -> int:
-        """Returns the size that they will have once installed."""
+        """Downloads the packages, and returns the size that they will have once installed."""
         if pins:
             self._run("wheel", "--no-deps", "--wheel-dir", str(self._folder), *self._flags, *pins)
         total = 0
@@ -182,7 +182,7 @@ class _Pip:
 
 
 class _Uv(_Pip):
-    """The same steps for an environment that has uv."""
+    """Takes the same steps with uv, for an environment that has no pip."""
 
     name = "uv"
 

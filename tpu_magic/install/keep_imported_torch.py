@@ -1,6 +1,8 @@
 """Lets a kernel go on with the torch that it has imported, after setup has installed another for the cores.
 
 A loaded package imports its parts as it needs them, and would otherwise get those of the other release.
+
+A batch run cannot restart its kernel, so the old files stay, as hard links or copies, in a temporary folder.
 """
 
 import atexit
@@ -45,7 +47,7 @@ _old = _OldReleases()
 
 
 def keep_loaded_releases(changing: Collection[str]) -> None:
-    """Call it before these packages change. Raises SetupError if there is no room for the copies."""
+    """Keeps the files of imported packages that are about to change. Raises SetupError if there is no room."""
     names = set(map(canonicalize_name, changing))
     for head, *others in _FAMILIES:
         if head in names and head in sys.modules and head not in _old.families:
@@ -55,12 +57,12 @@ def keep_loaded_releases(changing: Collection[str]) -> None:
 
 
 def has_another_torch() -> bool:
-    """Whether this process goes on with a torch that is no longer the installed one."""
+    """Returns whether this process goes on with a torch that is no longer the installed one."""
     return "torch" in _old.families
 
 
 def remove_abandoned_copies() -> None:
-    """A kernel that was killed could not remove its own."""
+    """Removes the copies of kernels that were killed before they could remove their own."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         if not is_alive(folder.name.removeprefix(_PREFIX).partition("-")[0]):
             shutil.rmtree(folder, ignore_errors=True)
@@ -122,5 +124,5 @@ def _use_copies(entries: list[Path], folder: Path) -> None:
 
 
 def _remember_source(filename: str) -> None:
-    """TorchScript compiles from the source. An entry without a time is never checked against its file."""
+    """Caches a file's source, from which TorchScript compiles. An entry without a time is never checked again."""
     linecache.cache[filename] = (0, None, linecache.getlines(filename), filename)

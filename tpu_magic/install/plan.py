@@ -1,7 +1,4 @@
-"""The changes that a setup means to make.
-
-What else may load a libtpu, whichever the backend. Pure.
-"""
+"""Defines the changes that a setup means to make, and plans those that both backends need. It has no side effects."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +12,7 @@ _ESSENTIAL = {"torch", "torch_xla", "libtpu", "torch-tpu"}
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """Three numbers, without `+cpu` or `.dev`; empty for a missing or unreadable version."""
+    """Returns a version's three numbers, without `+cpu` or `.dev`, or () if it is missing or unreadable."""
     try:
         return (*Version(version or "").release, 0, 0)[:3]
     except InvalidVersion:
@@ -24,7 +21,7 @@ def release(version: str | None) -> tuple[int, ...]:
 
 @dataclass
 class Plan:
-    """Packages to install and remove, variables to set, and why."""
+    """Lists the packages to install and remove, the variables to set, and the reasons."""
 
     # By package: a version, or for a nightly, "@ URL" or "" for whichever fits.
     install: dict[str, str] = field(default_factory=dict)
@@ -55,6 +52,7 @@ class Plan:
 
 
 def plan_rivals(plan: Plan, installed: Installed, strict: bool) -> None:
+    """Adds the changes for whatever else may load a libtpu: a preset TPU_LIBRARY_PATH, and TensorFlow."""
     _plan_preset(plan, installed, strict)
     _plan_tensorflow(plan, installed, strict)
 

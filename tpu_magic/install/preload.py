@@ -1,4 +1,7 @@
-"""Which libraries the launcher may import for all later runs."""
+"""Says which libraries the launcher may import for all later runs.
+
+Imports take most of a cold start. The user's own modules are never among them, so that edits take effect.
+"""
 
 import importlib.util
 from collections.abc import Iterable

@@ -1,9 +1,8 @@
-"""The files through which a job talks to the kernel.
+"""Provides the files through which a job talks to the kernel, and the sockets that carry messages to it.
 
-All are anonymous and in memory: no pipe can fill, a full disk cannot stop training, and nothing is
-left to clean up when a process is killed.
-
-Messages, with file descriptors attached, from the kernel to its launcher or its cores, and back.
+The files are anonymous and in memory: no pipe can fill, a full disk cannot stop training, and nothing is left to clean
+up when a process is killed. A `Link` sends messages with file descriptors attached, from the kernel to its launcher,
+its cores or its driver, and back.
 """
 
 from __future__ import annotations
@@ -45,7 +44,7 @@ def memory_file(name: str, *, append: bool = False) -> int:
 
 
 class Streams(NamedTuple):
-    """The files into which one slot writes."""
+    """Holds the files into which one slot writes."""
 
     stdout: int
     stderr: int
@@ -54,7 +53,7 @@ class Streams(NamedTuple):
 
 @dataclass(frozen=True)
 class Channels:
-    """The descriptors that a job gets. `cells` is a socket, `bell` an eventfd, and the rest are memory files."""
+    """Holds a job's descriptors. `cells` is a socket, `bell` an eventfd for urgent events, the rest memory files."""
 
     cells: int
     bell: int
@@ -62,7 +61,7 @@ class Channels:
     replies: int
     counter_file: int
     events: int
-    # By slot of the board.
+    # There is one for each core, and a last one for the job process.
     streams: list[Streams]
 
     @classmethod
@@ -107,7 +106,7 @@ class Channels:
         os.write(self.replies, f"{request}{json.dumps(answer)}\n".encode())
 
     def read_reply(self, request: str) -> dict[str, str] | None:
-        """Any thread or fork can, since replies are only added."""
+        """Returns the reply to a request, or None. Any thread or fork may call it, since replies are only added."""
         *lines, _ = os.pread(self.replies, os.fstat(self.replies).st_size, 0).decode().split("\n")
         return next((json.loads(line.removeprefix(request)) for line in lines if line.startswith(request)), None)
 
@@ -123,7 +122,7 @@ class Tail:
         self._offset = 0
 
     def read(self, newest: int | None = None) -> bytes:
-        """What is new: all of it, or only its `newest` bytes."""
+        """Returns what is new: all of it, or only its `newest` bytes."""
         end = os.fstat(self._fd).st_size
         # `open("/dev/stdout", "w")` empties the file under us.
         if end < self._offset:
@@ -167,7 +166,7 @@ class EventReader:
 
 
 class CounterFile:
-    """The board's file, mapped as one array of counters for each slot."""
+    """Maps the counters' file as one array for each slot."""
 
     def __init__(self, fd: int) -> None:
         self._map = mmap.mmap(fd, os.fstat(fd).st_size)
@@ -185,13 +184,13 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Link:
-    """One end of a socket pair."""
+    """Sends and receives pickled messages, with file descriptors, on one end of a socket pair."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        # The body travels as a file, so a long message never blocks on a peer that is not reading.
+        # The message travels as a file, so a long one never blocks on a peer that is not reading.
         with open(memory_file("message"), "wb") as body:
             pickle.dump(message, body)
             body.flush()
@@ -205,7 +204,7 @@ class Link:
             return any(key.fd == self._socket.fileno() for key, _ in selector.select(timeout))
 
     def receive(self) -> tuple[Any, list[int]]:
-        """Raises EOFError once the peer is gone."""
+        """Returns the next message and its descriptors. Raises EOFError once the peer is gone."""
         try:
             _, fds, _, _ = socket.recv_fds(self._socket, 1, _MOST_DESCRIPTORS)
         except ConnectionError as error:

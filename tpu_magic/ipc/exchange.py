@@ -1,6 +1,7 @@
-"""Lets the cores of one host swap Python values. Made before the fork, used after it.
+"""Lets cores swap Python values, for virtual collectives, `tpu.gather` and checkpoints.
 
-A core's side of its host's post office, through which the cores of a pod reach each other.
+`Exchange` serves one host; it is made before the fork and used after it. `PodExchange` serves a pod, through the
+`ExchangeServer` of each core's host.
 """
 
 import os
@@ -20,7 +21,7 @@ _GLANCE = 0.1
 
 
 class Exchange:
-    """Each core has a file for its offer and a pipe for its doorbell.
+    """Swaps values between the cores of one host. Each has a memory file for its value and a pipe that wakes it.
 
     There is no timeout, and a peer's exit is no error: like a TPU, a core waits until the watchdog acts.
     """
@@ -45,7 +46,7 @@ class Exchange:
         os.write(self._bells[me][1], b"\xff")
 
     def swap(self, me: int, members: Sequence[int], value: Any) -> list[Any]:
-        """Every member's value, in the order of `members`."""
+        """Returns every core's value, in the order of `members`."""
         with self._locks[me]:
             offer = memoryview(pickle.dumps(value, protocol=5))
             os.ftruncate(self._offers[me], len(offer))
@@ -71,7 +72,7 @@ def _read_all(fd: int) -> bytes:
 
 
 def ask(pod: Pod, question: str, *args: Any) -> Any:
-    """Calls that method of the launch's `ExchangeState`. Each has its own connection, and so suits any thread or fork."""
+    """Calls a method of the job's `ExchangeState`. Each call has its own connection, so any thread or fork may ask."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as stream:
             connection.connect(pod.exchange_socket)
@@ -83,11 +84,11 @@ def ask(pod: Pod, question: str, *args: Any) -> Any:
                 pass
             return pickle.load(stream)
     except (OSError, EOFError, pickle.UnpicklingError):
-        threading.Event().wait()  # the launch is being ended, and an error here would hide why
+        threading.Event().wait()  # the job is being ended, and an error here would hide why
 
 
 class PodExchange:
-    """Has the face of `Exchange`. `channel` is the same on all hosts, and `each` members are on each of them."""
+    """Works like `Exchange`, across a pod. `channel` is the same on all hosts, and each host has `each` cores."""
 
     def __init__(self, pod: Pod, channel: str, each: int) -> None:
         self.cores, self.channel = each * len(pod.addresses), channel

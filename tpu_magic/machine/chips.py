@@ -21,7 +21,7 @@ _V2_SUBSYSTEM = "0x004e"
 
 @dataclass(frozen=True)
 class Chips:
-    """The chips that this machine or container may use. `nodes` are their device files."""
+    """Describes the chips that this machine or container may use. `nodes` are their device files."""
 
     generation: str
     count: int

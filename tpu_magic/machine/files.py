@@ -1,4 +1,4 @@
-"""Folders and files that only the user can read, and that a crash cannot leave half written.
+"""Makes folders and files that only the user can read, and that a crash cannot leave half written.
 
 A launcher and each job have a temporary folder of their own, since a killed process removes nothing.
 """
@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 
 def make_private_folder(folder: Path) -> None:
-    """Path.mkdir gives its mode only to the last level."""
+    """Makes a folder and its missing parents private. Path.mkdir gives its mode only to the last level."""
     for level in (*reversed(folder.parents), folder):
         if not level.is_dir():
             level.mkdir(mode=0o700, exist_ok=True)
@@ -25,7 +25,7 @@ def open_private(path: Path, how: str, permissions: int = 0o600) -> Any:
 
 @contextlib.contextmanager
 def replacing(path: Path, permissions: int = 0o600, draft_name: str = "") -> Iterator[BinaryIO]:
-    """What the block writes gets the name only if the block ends well."""
+    """Yields a draft file, which takes the place of `path` only if the block ends well."""
     draft = path.with_name(draft_name or f".{path.name}.part")
     try:
         with open_private(draft, "w+b", permissions) as file:
@@ -45,7 +45,7 @@ def remove_least_used(cache: Path, limit: float) -> None:
 
 
 def text_of(path: Path | str) -> str:
-    """For /proc and /sys, whose files come and go: empty if it cannot be read."""
+    """Returns a file's text, or "" if it cannot be read, since files in /proc and /sys come and go."""
     try:
         return Path(path).read_text(errors="replace")
     except OSError:
@@ -53,7 +53,7 @@ def text_of(path: Path | str) -> str:
 
 
 def folder_size(folder: Path | str, counted: set[tuple[int, int]] | None = None) -> int:
-    """A file with several names counts once, also across the calls that share `counted`."""
+    """Returns a folder's bytes. A file with several names counts once, also across calls that share `counted`."""
     total, counted = 0, set() if counted is None else counted
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
@@ -67,7 +67,7 @@ def folder_size(folder: Path | str, counted: set[tuple[int, int]] | None = None)
 
 
 def make_temp_folder() -> str:
-    """Empty if there is no room. The name is short because sockets go inside, and their paths are limited."""
+    """Returns a new folder, or "" if there is no room. Its name is short, since socket paths inside are limited."""
     try:
         return tempfile.mkdtemp(prefix="tpu-")
     except OSError:
@@ -75,7 +75,7 @@ def make_temp_folder() -> str:
 
 
 def remove_temp_folder(folder: str, *, keeping_files: bool = False) -> None:
-    """With `keeping_files`, what the cell made there and did not remove stays, as after any Python program."""
+    """Removes the folder. With `keeping_files`, what the cell left there stays, as after any Python program."""
     if not keeping_files:
         return shutil.rmtree(folder, ignore_errors=True)
     for sockets in Path(folder).glob("pymp-*") if folder else ():

@@ -1,4 +1,4 @@
-"""Who has the chips open?"""
+"""Finds the processes that have the chips open, and explains why the cores cannot have them."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ _UNSEEN_HOLDER = (
 
 @dataclass(frozen=True)
 class Holder:
-    """A process that has a chip's device file open."""
+    """Describes a process that has a chip's device file open."""
 
     pid: int
     command: str
@@ -63,7 +63,10 @@ def check_access(chips: Chips) -> Diagnosis | None:
 
 
 def find_busy_node(chips: Chips) -> Diagnosis | None:
-    """A killed process has no descriptors, yet its chips stay busy for seconds, and libtpu does not try again."""
+    """Returns a diagnosis if a chip's device file is busy.
+
+    A killed process has no descriptors, yet its chips stay busy for seconds, and libtpu does not try again.
+    """
     for node in chips.nodes:
         try:
             if node.parent.name == "vfio":  # opening such a group does nothing to its chip
@@ -76,11 +79,12 @@ def find_busy_node(chips: Chips) -> Diagnosis | None:
 
 
 def may_be_a_teardown(obstacle: Diagnosis) -> bool:
+    """Returns whether the chips may be busy only because a killed process is still releasing them."""
     return obstacle.fix == _UNSEEN_HOLDER
 
 
 def explain_holders(holders: list[Holder], taken_by: str = "") -> Diagnosis | None:
-    """`taken_by` names the cell that took the chips, if the holder is this process."""
+    """Returns a diagnosis, if there are holders. `taken_by` names the cell that took the chips, if we hold them."""
     if own := next((holder for holder in holders if holder.pid == os.getpid()), None):
         since = f" {taken_by}" if taken_by else ""
         return finding("kernel-holds-device", f"This kernel has {own.node} open, so no core can get it.{since}")

@@ -1,4 +1,4 @@
-"""Interrupt as a count, so that a second one cannot land in the middle of the clean-up for the first."""
+"""Counts Interrupts instead of raising them, so that a second cannot land in the clean-up for the first."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[Callable[[], int]]:
-    """Yields a count of them so far, and delivers one on the way out."""
+    """Yields a function that counts the Interrupts so far, and delivers one on the way out."""
     seen: list[bool] = []
     if threading.current_thread() is not threading.main_thread():
         yield lambda: 0
@@ -25,7 +25,7 @@ def interrupts_deferred() -> Iterator[Callable[[], int]]:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """For a prompt inside `interrupts_deferred`: an Interrupt is counted, and also raised."""
+    """Makes an Interrupt raise as well as count, for a prompt inside `interrupts_deferred`."""
     deferring = signal.getsignal(signal.SIGINT)
 
     def interrupt(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Which device a session uses. Pure."""
+"""Chooses the device and the cores that a session uses. It has no side effects."""
 
 import math
 import re
@@ -68,6 +68,6 @@ def layout_for(all_cores: Layout, wanted: Shape | None) -> Layout:
 
 
 def worker_hosts(environment: Mapping[str, str]) -> list[str]:
-    """The hosts of the slice. A failed lookup can leave a warning's text in the variable."""
+    """Returns the slice's hosts, or none if a failed lookup has left a warning's text in the variable."""
     hosts = environment.get("TPU_WORKER_HOSTNAMES", "").split(",")
     return hosts if all(_HOST_NAME.fullmatch(host) for host in hosts) else []

@@ -1,6 +1,6 @@
-"""How much RAM this container really has, under cgroup v1 or v2.
+"""Reads how much RAM this container really has, under cgroup v1 or v2.
 
-This process's own pages: which have been written to, and what they are mapped from.
+It also reads which of this process's pages have been written to, and what they are mapped from.
 """
 
 import mmap
@@ -16,7 +16,7 @@ from tpu_magic.protocol.snapshot import Memory
 
 @dataclass(frozen=True)
 class _Files:
-    """What one version of control groups calls its files."""
+    """Holds the file names of one version of control groups."""
 
     limit: str
     usage: str
@@ -51,7 +51,7 @@ class MemoryGauge:
         return Memory(min(r.limit for r in readings), min(r.available for r in readings))
 
     def kills(self) -> int:
-        """How many processes the system has killed for lack of memory, in our group if it says."""
+        """Returns how many processes the system has killed for lack of memory, in our group if it says."""
         sources = [directory / files.events for directory, files in self._groups]
         for source in (*sources, self._root / "proc/vmstat"):
             if "oom_kill" in (table := _table(source)):
@@ -64,7 +64,7 @@ class MemoryGauge:
 
 
 def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
-    """Our group and those of its ancestors that are mounted. Any of them may set the limit."""
+    """Returns our group and those of its ancestors that are mounted. Any of them may set the limit."""
     groups = []
     for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
@@ -79,7 +79,7 @@ def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
 
 
 def _mounts(root: Path, version: _Files) -> Iterator[tuple[str, Path]]:
-    """The name of each mounted group of that version, and its folder."""
+    """Yields the name and the folder of each mounted group of that version."""
     for line in text_of(root / "proc/self/mountinfo").splitlines():
         place, _, source = (part.split() for part in line.partition(" - "))
         is_v1 = source[0] == "cgroup" and "memory" in source[-1].split(",")
@@ -104,7 +104,7 @@ def address_of(buffer: Any) -> int:
 
 
 def copied_pages(address: int, count: int) -> Any:
-    """Of so many pages of a private mapping of a file, the numbers of those that were written. Raises OSError."""
+    """Returns the numbers of the written pages among `count` of a file's private mapping. It may raise OSError."""
     import numpy
 
     with open("/proc/self/pagemap", "rb", buffering=0) as table:
@@ -117,7 +117,7 @@ def copied_pages(address: int, count: int) -> Any:
 
 
 def file_mapped_at(address: int) -> str:
-    """The path that the file has now. The system adds " (deleted)" once it has been removed or replaced."""
+    """Returns the path of the file mapped there. The system adds " (deleted)" once it is removed or replaced."""
     for line in text_of("/proc/self/maps").splitlines():
         span, *fields = line.split(maxsplit=5)
         start, end = (int(number, 16) for number in span.split("-"))

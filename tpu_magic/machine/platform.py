@@ -1,4 +1,4 @@
-"""Which service the notebook runs on."""
+"""Recognises the service that the notebook runs on, and finds tpu_magic's home folder."""
 
 import contextlib
 import os
@@ -26,12 +26,15 @@ def is_kaggle_batch(environment: Mapping[str, str]) -> bool:
 
 
 def home() -> Path:
-    """Where records, checkpoints and the compile cache are kept."""
+    """Returns the folder in which records, checkpoints and the compile cache are kept."""
     return Path(os.environ.get("TPU_MAGIC_HOME") or ".tpu_magic").expanduser().absolute()
 
 
 def make_home_folder(folder: Path) -> None:
-    """It ignores itself in git, since people publish their working directory. So does a home that is only ours."""
+    """Makes a private folder that git ignores, since people publish their working directory.
+
+    The whole home is ignored if it holds only our files.
+    """
     make_private_folder(folder)
     top = next((level for level in (folder, *folder.parents) if level.name == ".tpu_magic" or level == home()), folder)
     with contextlib.suppress(OSError):

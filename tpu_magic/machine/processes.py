@@ -1,7 +1,7 @@
-"""Finding and ending the processes that we started, and no others.
+"""Finds and ends the processes that we started, and no others.
 
-Has a process of ours write its stacks, by signal.
-Tries in a fork what could crash this process.
+One orphan would keep the TPU, so killing goes on until nothing is left, and a variable marks every worker in case its
+parents have died. This module also asks a process for its stacks by signal, and tries in a fork what could crash.
 """
 
 import contextlib
@@ -30,13 +30,13 @@ _SECONDS_TO_ANSWER = 3
 
 
 def adopt_orphans() -> None:
-    """From now on a descendant that loses its parent, even after setsid, becomes our child."""
+    """Makes any descendant that loses its parent, even after setsid, our child."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 @contextlib.contextmanager
 def dying_with(parent: int) -> Iterator[None]:
-    """For a stretch in which we cannot poll our parent, and have no children to clean up."""
+    """Has this process killed if its parent dies in the block. Use it where we cannot poll and have no children."""
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:
@@ -48,12 +48,12 @@ def dying_with(parent: int) -> Iterator[None]:
 
 
 def wake_when_orphaned() -> None:
-    """Our parent may die while it has us suspended, and then its clean-up is ours to finish."""
+    """Has this process continued when its parent dies, which may have suspended it and left the clean-up to us."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)
 
 
 def stat_fields(path: str) -> list[str]:
-    """The fields of a /proc stat file from the state onwards; none if the task is gone."""
+    """Returns the fields of a /proc stat file from the state onwards, or none if the task is gone."""
     return text_of(path).rpartition(")")[2].split()
 
 
@@ -91,12 +91,12 @@ def marked(wanted: Callable[[str], bool]) -> list[psutil.Process]:
 
 
 def strays() -> list[psutil.Process]:
-    """Workers whose kernel is dead."""
+    """Returns the workers whose kernel is dead."""
     return [process for process in marked(lambda _: True) if is_stray(process)]
 
 
 def owner_of(process: psutil.Process) -> str:
-    """The identity of the kernel whose worker it is; empty for a stranger."""
+    """Returns the identity of the kernel whose worker this is, or "" for any other process."""
     with contextlib.suppress(psutil.Error, OSError):
         # A pid means nothing outside its namespace, so a container's live kernel would look dead.
         if os.readlink(f"/proc/{process.pid}/ns/pid") == os.readlink("/proc/self/ns/pid"):
@@ -131,7 +131,7 @@ def kill_until_gone(find: Callable[[], list[psutil.Process]], timeout: float) ->
 def kill_family(head: psutil.Process, timeout: float) -> list[int]:
     """Ends a process that adopts orphans, and all its descendants but the caller. Returns the survivors."""
     try:
-        head.suspend()  # or it could replace its children as fast as they die
+        head.suspend()  # running, it could replace its children as fast as they die, or go on with the cell
     except psutil.Error:
         return []
 
@@ -151,7 +151,7 @@ def _still_holds_resources(process: psutil.Process) -> bool:
 
 
 def proportional_size(pid: int) -> int:
-    """PSS: a page that eight processes share counts an eighth in each. Zero if the process is gone."""
+    """Returns the PSS, in which a page that eight processes share counts an eighth, or 0 if the process is gone."""
     try:
         return int(psutil.Process(pid).memory_full_info().pss)
     except (psutil.Error, OSError):
@@ -159,7 +159,10 @@ def proportional_size(pid: int) -> int:
 
 
 def request_dump(pid: int, signal: int, has_begun: Callable[[], bool]) -> None:
-    """Returns once the dump is whole: it is written line by line, and its thread blocks the signal until the end."""
+    """Signals a process to dump its stacks, and waits until the dump is whole.
+
+    It is written line by line, and its thread blocks the signal until the end.
+    """
     with contextlib.suppress(OSError):
         always_blocking, deadline = _threads_blocking(pid, signal), time.monotonic() + _SECONDS_TO_ANSWER
         os.kill(pid, signal)
@@ -170,7 +173,7 @@ def request_dump(pid: int, signal: int, has_begun: Callable[[], bool]) -> None:
 
 
 def can_dump(pid: int, signal: int) -> bool:
-    """A fork of a core can; a program that the cell has started cannot."""
+    """Returns whether it handles the signal. A fork of a core does; a program that the cell has started does not."""
     return _is_in_mask(Path(f"/proc/{pid}"), "SigCgt", signal)
 
 
@@ -184,7 +187,10 @@ def _is_in_mask(task: Path, name: str, signal: int) -> bool:
 
 
 def try_in_a_fork(question: Callable[[], object], seconds: int) -> int | None:
-    """0 for yes, 1 for no or an exception, minus the signal that ended it, or None if there was no room for a fork."""
+    """Calls `question` in a fork, where a crash does no harm.
+
+    Returns 0 for yes, 1 for no or an exception, minus the signal that ended it, or None if the fork failed.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about forking a process with threads

@@ -1,4 +1,4 @@
-"""The limits on locked memory and on the address space, under which libtpu cannot start."""
+"""Reads the limits on locked memory, address space and open files, which can keep libtpu or a job from starting."""
 
 import os
 import resource
@@ -11,7 +11,7 @@ from tpu_magic.units import size
 
 @dataclass(frozen=True)
 class ResourceLimits:
-    """In bytes; None is no limit. The cores inherit them."""
+    """Holds the limits that the cores inherit, in bytes. None means no limit."""
 
     locked_memory: int | None = None
     address_space: int | None = None
@@ -27,7 +27,7 @@ def read_resource_limits() -> ResourceLimits:
 
 
 def require_descriptors(needed: int, refusal: type[DiagnosedError]) -> None:
-    """Before anything is opened, since running out half way would leave some open."""
+    """Raises unless so many files can be opened. Call it first, since running out half way would leave some open."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         free = limit - sum(int(fd) < limit for fd in os.listdir("/proc/self/fd"))

@@ -1,1 +1,14 @@
-"""TorchTPU (torch_tpu): one process for each device, eager operations, and torch.distributed."""
+"""Runs cells on TorchTPU (torch_tpu), which has one process a device, eager operations and torch.distributed.
+
+The kernel uses `profile.py`, with `packages.py`, `environment.py` and `guard.py`. The launcher loads `runtime.py`,
+which installs the patches. The job process forks one rank for each core (`spawn.py`). Each rank sets its variables,
+starts its device (`device.py`) and joins the process group (`process_group.py`) before the cell begins. `hooks.py`,
+`collectives.py` and `ddp.py` then report its steps, waits and collectives.
+
+Neither the launcher nor a job process that forks ranks may ask TorchTPU's runtime anything. It reads `WORLD_SIZE` and
+the like once, and the ranks would inherit a world of one.
+
+Virtual cores compute on plain CPU tensors, or on XLA's CPU plug-in if that is installed, and communicate over gloo.
+
+Start with `runtime.py` and `spawn.py`.
+"""

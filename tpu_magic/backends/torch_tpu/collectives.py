@@ -1,6 +1,6 @@
-"""Enters each core's collectives in its ledger. TorchTPU counts none, so torch.distributed's functions are wrapped.
+"""Enters each core's collectives in its collective log, and packs many tensors into a few collectives.
 
-Takes many tensors through a few collectives.
+TorchTPU counts no collectives, so torch.distributed's functions are wrapped.
 """
 
 import contextlib
@@ -38,7 +38,10 @@ _BUCKET_BYTES = 64 * 2**20
 
 
 class Gate:
-    """Virtual cores meet here before each collective. Where the calls differ, gloo would fail, and a TPU waits."""
+    """Makes virtual cores compare their calls before each collective, and wait for ever if they differ, as on a TPU.
+
+    gloo would fail there instead, and the core that fails need not be the one at fault.
+    """
 
     exchange: AnyExchange | None = None
 
@@ -101,7 +104,10 @@ def _signature(value: Any) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def watched(core: Core, kind: str, detail: Any, group: Any = None, *, is_for_all: bool = True) -> Iterator[None]:
-    """Only calls that every core must make can be compared between cores."""
+    """Marks the core as inside a collective, and logs the call if every core must make it.
+
+    Only such calls can be compared between cores.
+    """
     slot, outer, start = core.slot, core.slot[c.WAIT], time.monotonic_ns()
     if outer == c.IN_COLLECTIVE or core.world_size == 1:
         yield
@@ -138,7 +144,7 @@ def _buckets(tensors: list[Any]) -> Iterator[list[Any]]:
 
 @torch.no_grad()
 def in_buckets(tensors: list[Any], collective: Callable[[Any], object]) -> None:
-    """`collective` changes a flat tensor in place."""
+    """Runs `collective`, which changes a flat tensor in place, over the tensors in a few large buckets."""
     for bucket in _buckets(tensors):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)

@@ -17,7 +17,10 @@ _SHARE_OF_SHM = 0.25
 
 
 def use_compile_caches(job: Job) -> None:
-    """In a world of one, TorchTPU shares no program between processes unless a cache is named. The user's names win."""
+    """Names TorchTPU's compile caches, unless the user has.
+
+    In a world of one, TorchTPU shares no program between processes unless a cache is named.
+    """
     if job.compile_cache:
         os.environ.setdefault(_DISK_CACHE, job.compile_cache)
     if os.environ.get(_SHARED_CACHE):
@@ -39,7 +42,7 @@ def shared_caches_size() -> int:
 
 
 class Counts(NamedTuple):
-    """Of one process. A hit is a program that came from a cache."""
+    """Holds one process's compile counts. A hit is a program that came from a cache."""
 
     started: int = 0
     finished: int = 0
@@ -48,7 +51,7 @@ class Counts(NamedTuple):
 
 
 class CompileCounts:
-    """Listing the programs takes long, so it stops while no compile is under way and no new program comes."""
+    """Reads the compile counts. Listing programs is slow, so it does that only while the counts may change."""
 
     def __init__(self, native: Any) -> None:
         self._native = native
@@ -62,7 +65,7 @@ class CompileCounts:
         seconds = [took for entry in stats.per_entry_stats if (took := entry.compilation_duration.total_seconds())]
         hits = max(0, len(stats.per_entry_stats) - stats.num_compilations)
         counts = Counts(stats.num_compilations, len(seconds), int(sum(seconds) * 1e9), hits)
-        # Twice alike, since a program that waits for the compiler's thread looks like a hit.
+        # Two equal readings are needed, since a program that waits for the compiler's thread looks like a hit.
         self._is_final = (programs, counts) == (self._programs, self._counts) and counts.started == counts.finished
         self._programs, self._counts = programs, counts
         return counts

@@ -14,7 +14,7 @@ from tpu_magic.worker.checks.training_warnings import StepAdvisor
 from tpu_magic.worker.core import current
 
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
-# By wrapper that has run: whether it has reduced.
+# For each DDP wrapper that has run, this says whether it has reduced its gradients.
 _met: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +49,7 @@ def _before_forward(prepare: Callable[..., Any], wrapper: Any, *args: Any, **kwa
 
 
 def _average(reference: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """What DDP does by itself. It checks these annotations."""
+    """Averages a bucket, as DDP does by itself. DDP checks this function's annotations."""
     _met[reference()] = True
     current().state(StepAdvisor).reductions += 1  # also if the bucket has one number
     return allreduce_hook(reference().process_group, bucket)

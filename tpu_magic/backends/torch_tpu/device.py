@@ -1,4 +1,4 @@
-"""What computes on a core: TorchTPU's device, or in a rehearsal without one, the CPU."""
+"""Wraps the device that computes on a core: TorchTPU's, or the CPU for virtual cores that lack the plug-in."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ _OF_OUR_VARIABLES = r"<TorchTpu/ApiStage/ExperimentalApi/> the TORCH_TPU_(SLICEB
 
 
 class HostDevice:
-    """Plain CPU tensors. Its random numbers are the host's, and it compiles nothing."""
+    """Computes on plain CPU tensors. Its random numbers are the host's, and it compiles nothing."""
 
     type = "cpu"
 
@@ -32,7 +32,7 @@ class HostDevice:
 
 
 class TpuDevice:
-    """Making one loads TorchTPU, and starts no runtime. Ask for nothing else until it has started.
+    """Wraps TorchTPU's device. Making one loads TorchTPU and starts no runtime; ask nothing until it has started.
 
     TorchTPU reads the rank's variables once, at the first call that needs one of them, and a fork inherits that.
     """
@@ -93,7 +93,7 @@ class TpuDevice:
         return self._compiles.read()
 
     def is_fusing(self) -> bool:
-        """Whether operations are held back until a value is needed."""
+        """Returns whether operations are held back until a value is needed."""
         return bool(self._modes.eager_mode == self._modes.EagerMode.DEFER_AND_FUSE)
 
     def memory(self) -> tuple[int, int]:

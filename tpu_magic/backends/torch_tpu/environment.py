@@ -1,4 +1,4 @@
-"""The variables of the workers, and of each rank. Pure."""
+"""Computes the environment variables of the workers and of each rank. It has no side effects."""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,12 +25,12 @@ _PER_RANK = (
 
 
 def worker_environment(inherited: Mapping[str, str], all_cores: Layout, plugin: str) -> dict[str, str]:
-    """`plugin` is the path of XLA's CPU plug-in, or empty."""
+    """Returns the workers' environment. `plugin` is the path of XLA's CPU plug-in, or empty."""
     environment = cleaned(inherited, (*PER_PROCESS, *_PER_RANK))
     # The launcher loads it, at a moment of its own.
     environment[AUTOLOAD] = "0"
     environment[DEVICE] = "tpu" if not all_cores.virtual else "plugin" if plugin else "host"
-    # Or its native code writes a dozen lines of news on each core.
+    # Otherwise its native code writes a dozen log lines on each core.
     environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if all_cores.virtual:
         environment["TPU_SKIP_MDS_QUERY"] = "1"
@@ -48,7 +48,7 @@ def dropped_variables(inherited: Mapping[str, str]) -> list[str]:
 
 
 def slice_variables(topology: str, ports: Sequence[int]) -> dict[str, str]:
-    """What all ranks of one host have alike. There is a port for each rank, and a last one for their master."""
+    """Returns the variables that a host's ranks share. `ports` has one for each rank, and last their master's."""
     *own, master = ports
     return {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(len(own))),
@@ -60,12 +60,12 @@ def slice_variables(topology: str, ports: Sequence[int]) -> dict[str, str]:
 
 
 def variables_of_one(chip: str, ports: Sequence[int]) -> dict[str, str]:
-    """For a world of one device. TorchTPU wants a topology whenever `WORLD_SIZE` is set, also to 1."""
+    """Returns the variables for a world of one. TorchTPU wants a topology whenever `WORLD_SIZE` is set, even to 1."""
     return slice_variables("1,1,1,1" if chip == "7x" else "1,1,1", ports)
 
 
 def pod_variables(topology: str, pod: Pod, each: int) -> dict[str, str]:
-    """The same for a pod with `each` ranks on each host, with the ports and the order that Ray Train gives them."""
+    """Returns the shared variables for a pod with `each` ranks a host, with Ray Train's ports and order."""
     builders = (f"{address}:{_FIRST_PORT + rank}" for address in pod.addresses for rank in range(each))
     return {
         "WORLD_SIZE": str(each * len(pod.addresses)),
@@ -78,12 +78,12 @@ def pod_variables(topology: str, pod: Pod, each: int) -> dict[str, str]:
 
 
 def pod_topology(of_ray: str, chip: str) -> str:
-    """TorchTPU takes three axes, and on 7x a fourth for the two devices of a chip."""
+    """Converts Ray's topology to TorchTPU's: three axes, and on 7x a fourth for the two devices of a chip."""
     axes = [*of_ray.split("x"), "1"][:3]
     return ",".join([*axes, "2"] if chip == "7x" else axes)
 
 
 def rank_variables(rank: int, local_rank: int, map_slot: int | None) -> dict[str, str]:
-    """An item of a map has the chip of its `map_slot` alone. Otherwise TorchTPU chooses the chip by the rank."""
+    """Returns one rank's own variables. A map's item sees only its slot's chip; otherwise the rank chooses it."""
     variables = {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
     return variables if map_slot is None else {**variables, "TPU_VISIBLE_DEVICES": str(map_slot)}

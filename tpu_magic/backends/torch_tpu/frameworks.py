@@ -15,7 +15,7 @@ _LIGHTNING = (
 
 
 def install() -> None:
-    # One that was made in the notebook arrives without its __init__.
+    # An Accelerator that was made in the notebook arrives without a call of its __init__.
     for name in ("__init__", "prepare", "prepare_model", "backward"):
         wrap(f"accelerate.accelerator:Accelerator.{name}", _only_on_one_core, Feature.TRAINING)
     for target in _LIGHTNING:

@@ -21,7 +21,7 @@ def _would_crash() -> bool:
 
 
 class TorchTpuGuard:
-    """Meets `Guard`."""
+    """Implements `Guard` for TorchTPU."""
 
     def __init__(self) -> None:
         self._armed = self._is_watching = self._has_withheld = False
@@ -37,7 +37,7 @@ class TorchTpuGuard:
         self._is_watching = True
 
     def _withhold(self, _: Any) -> None:
-        """Only while torch is imported, or `!python train.py` would inherit it."""
+        """Turns off the loading of TorchTPU, only during `import torch`, or `!python train.py` would inherit that."""
         if os.environ.get(AUTOLOAD, "1") != "1" or not (self._armed or _would_crash()):
             return
         self._has_withheld, os.environ[AUTOLOAD] = not _would_crash(), "0"
@@ -51,7 +51,7 @@ class TorchTpuGuard:
             wrapt.register_post_import_hook(self._switch_off, "torch_tpu")
 
     def disarm(self) -> bool:
-        """False if it has to stay, because the kernel could no longer train on the device."""
+        """Removes the guard. Returns False if it has to stay, because the kernel could no longer use the device."""
         if self._armed and self._has_run_backward:
             return False
         self._undo.close()

@@ -18,7 +18,7 @@ from tpu_magic.worker.training.placement import swap_parameters
 
 
 class _Programs:
-    """Each operation compiles by itself, so only growth from step to step says anything."""
+    """Counts the programs seen so far. Each operation compiles by itself, so only growth between steps matters."""
 
     def __init__(self, _: Core) -> None:
         self.met = 0
@@ -66,7 +66,7 @@ def _synchronize(synchronize: Callable[..., None], *args: Any, **kwargs: Any) ->
 
 @torch.compiler.disable
 def _waiting(wait: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """On a TPU a collective returns at once, and a core waits for the others only here."""
+    """Makes the call with the core marked as waiting. On a TPU collectives return at once, and cores wait here."""
     if not local_cores() or not (core := current()).is_own_thread() or core.slot[c.WAIT] != c.NOT_WAITING:
         return call(*args, **kwargs)
     if core.slot[c.PAUSED]:
@@ -80,7 +80,10 @@ def _waiting(wait: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def _keeping_parameters(move: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch's own switch for this raises where it cannot swap, also for a change of type."""
+    """Moves a model and keeps its Parameter objects.
+
+    torch's own switch for this raises where it cannot swap, also for a change of type.
+    """
     target = torch._C._nn._parse_to(*args, **kwargs)[0]
     if target and target.type == "tpu" and all(parameter.grad is None for parameter in model.parameters()):
         swap_parameters(model, current().runtime.device())

@@ -1,4 +1,4 @@
-"""TorchTPU updates a batch norm's `running_var` with the biased variance, and PyTorch with the unbiased one."""
+"""Corrects a batch norm's `running_var`: TorchTPU uses the biased variance, and PyTorch the unbiased one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ def install() -> None:
 
 
 def _batch_norm(normalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It computes the variance itself, so that it stays right once TorchTPU has changed."""
+    """Updates `running_var` from its own variance, so that the result stays right if TorchTPU is corrected."""
     if kwargs or len(args) < 7 or not args[5] or args[4] is None or args[4].device.type != "tpu":
         return normalize(*args, **kwargs)
     x, running, momentum = args[0], args[4], args[6]

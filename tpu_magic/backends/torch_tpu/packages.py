@@ -1,4 +1,4 @@
-"""Whether TorchTPU can run here, and the smallest change that gives it a matched set. Pure."""
+"""Checks that TorchTPU can run here, and plans the smallest change to a matched set. It has no side effects."""
 
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, SetupError
@@ -36,7 +36,7 @@ def check_backend(options: SetupOptions, installed: Installed, chips: Chips | No
 
 
 def make_plan(installed: Installed, *, tpu: bool, strict: bool = False) -> Plan:
-    """`strict` is for after a failed probe: it no longer trusts what is merely likely to work."""
+    """Plans a matched set. After a failed probe, `strict` stops it from trusting what is only likely to work."""
     plan, have = Plan(), installed.packages
     if release(have.get("torch-tpu")) > release(_RELEASE) and "torch" in have and not strict:
         plan.notes.append(f"torch_tpu {have['torch-tpu']} is newer than this tpu_magic knows; the probe decides.")

@@ -1,7 +1,7 @@
-"""The default process group, which every core has before the cell starts.
+"""Sets up the default process group, which every core has before the cell starts.
 
-Stands in for `tpu_dist` on XLA's CPU plug-in, which has no collectives: the tensors meet on the host, in gloo.
-Where the ranks of a pod find each other. torch's own store for that listens on a port that anybody can use.
+`HostGroup` stands in for `tpu_dist` on XLA's CPU plug-in, which has no collectives. `PodStore` lets the ranks of a pod
+find each other through the hosts' actors, since torch's own store listens on a port that anybody can use.
 """
 
 import datetime
@@ -51,7 +51,7 @@ def _through_the_host(name: str) -> Callable[..., Any]:
 
 
 class HostGroup(dist.ProcessGroup):
-    """Every call is over when it returns."""
+    """Runs collectives on CPU copies of the tensors, through gloo. Every call is over when it returns."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)
@@ -72,7 +72,7 @@ class HostGroup(dist.ProcessGroup):
 
 
 class PodStore(dist.Store):
-    """Its values lie in host 0's post office. The method names are torch's."""
+    """Keeps the process group's keys in host 0's `ExchangeServer`. The method names are torch's."""
 
     def __init__(self, pod: Pod) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class PodStore(dist.Store):
 
 
 def wrap_in_both(name: str, wrapper: Callable[..., Any], required_for: Feature) -> None:
-    """A function from the notebook arrives by the name of the module that defines it."""
+    """Wraps a function under both its names, since one from the notebook arrives by its defining module's name."""
     wrap(f"torch.distributed.distributed_c10d:{name}", wrapper, required_for)
     substitute(f"torch.distributed:{name}", lambda _: getattr(dist.distributed_c10d, name), required_for)
 
@@ -120,7 +120,7 @@ def join(core: Core, store: str, device: str) -> None:
 
 
 def _unless_joined(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Code that was written for torchrun begins with this call, and ends with the next."""
+    """Skips `init_process_group`, with which code for torchrun begins, if the core has joined already."""
     if not _joined:
         initialize(*args, **kwargs)
 

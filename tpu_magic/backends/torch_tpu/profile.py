@@ -1,4 +1,4 @@
-"""TorchTPU, as the kernel sees it."""
+"""Describes TorchTPU to the kernel."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from tpu_magic.units import size
 
 
 def _cpu_plugin(variables: Mapping[str, str]) -> str:
-    """Setup never installs it, since nobody is known to stand behind that binary."""
+    """Returns the path of XLA's CPU plug-in, or "". Setup never installs it, since nobody is known to vouch for it."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         if variables.get("TPU_MAGIC_CPU_PLUGIN") != "0":
             return next(
@@ -32,7 +32,7 @@ def _cpu_plugin(variables: Mapping[str, str]) -> str:
 
 
 class TorchTpuProfile:
-    """Meets `Profile`."""
+    """Implements `Profile` for TorchTPU."""
 
     name = "torch_tpu"
     runtime = "tpu_magic.backends.torch_tpu.runtime:TorchTpuRuntime"

@@ -1,4 +1,4 @@
-"""TorchTPU, as the code on a core sees it. Reading a value never runs an operation twice, so none is pending."""
+"""Gives the code on a core its access to TorchTPU. A read never runs an operation twice, so none is pending."""
 
 import os
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def _refuse_shards(what: str, parameters: list[Any], instead: str) -> None:
 
 
 class TorchTpuRuntime:
-    """Meets `Runtime`."""
+    """Implements `Runtime` for TorchTPU."""
 
     def __init__(self) -> None:
         kind = os.environ[DEVICE]
@@ -45,7 +45,7 @@ class TorchTpuRuntime:
 
     @property
     def _running(self) -> TpuDevice | None:
-        """None on the host, and until the runtime is up."""
+        """Returns the device once its runtime is up, and None before that or on plain CPU tensors."""
         is_up = self._device is not None or (self._starts_by_itself and self._chip.is_started())
         return self._chip if is_up and isinstance(self._chip, TpuDevice) else None
 

@@ -29,7 +29,7 @@ def _free_ports(count: int) -> list[int]:
 
 
 class Ranks:
-    """Those of one job. `topology` is the shape of their chips, if they are several."""
+    """Starts the ranks of one job on this host. `topology` is the shape of their chips, if they are several."""
 
     def __init__(self, job_process: Core, topology: str) -> None:
         self._job_process, self._count = job_process, job_process.job.layout.host_cores
@@ -52,7 +52,7 @@ class Ranks:
         for process in processes:
             process.start()
         for process in processes:
-            while process.exitcode is None:  # the agent's thread may have collected it a moment before
+            while process.exitcode is None:  # the heartbeat thread may have collected it a moment before
                 process.join()
         report_exits()
         shutil.rmtree(os.path.dirname(self._store))
@@ -76,7 +76,7 @@ class Ranks:
             self._exchange.barrier(core.place, range(core.world_size))
 
     def join_the_others(self, core: Core) -> None:
-        """TorchTPU reads the variables as its runtime starts, so the order is: variables, runtime, process group."""
+        """Sets the rank's variables, starts its runtime, which reads them, and then joins the process group."""
         job = core.job
         share_cpu_threads(job.map_slot[1] if job.map_slot else self._count)
         map_slot = job.map_slot[0] if job.map_slot and not job.layout.virtual else None

@@ -1,4 +1,4 @@
-"""The environment that workers get. Pure."""
+"""Computes the workers' environment variables for torch_xla. It has no side effects."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _HANGS_TORCH_XLA = re.compile(r"\s*--xla_tpu_use_enhanced_launch_barrier(=(true|
 
 
 def worker_environment(inherited: Mapping[str, str], all_cores: Layout) -> dict[str, str]:
-    """`all_cores` is all that the machine has, also for a run that uses one core of it."""
+    """Returns the workers' environment. `all_cores` is all that the machine has, even if a run uses one core."""
     legacy = [name for name in inherited if name.startswith("XRT_")]
     environment = cleaned(inherited, (*PER_PROCESS, *_PER_RUN, *legacy))
     environment["PJRT_DEVICE"] = all_cores.device.upper()
@@ -29,7 +29,10 @@ def worker_environment(inherited: Mapping[str, str], all_cores: Layout) -> dict[
 
 
 def _undo_jax(environment: dict[str, str]) -> None:
-    """Importing jax on a TPU host, as TensorFlow does, sets what torch_xla sets otherwise, and only if it is unset."""
+    """Undoes the variables that importing jax sets on a TPU host, as happens when TensorFlow is imported.
+
+    torch_xla wants other values, and sets them only if they are unset.
+    """
     flags = environment.pop("LIBTPU_INIT_ARGS", "")
     if kept := _HANGS_TORCH_XLA.sub("", flags).strip():
         environment["LIBTPU_INIT_ARGS"] = kept
@@ -60,7 +63,7 @@ def _describe_single_host(environment: dict[str, str], all_cores: Layout) -> Non
 
 
 def one_chip(index: int) -> dict[str, str]:
-    """For a process that has this chip as a slice of its own, beside others that have theirs.
+    """Returns the variables that make this chip a slice of its own, beside processes that have the other chips.
 
     These are the variables of torch_xla's `configure_topology`, with the bounds of `configure_one_chip_topology`.
     """

@@ -34,12 +34,12 @@ def _names_the_device(value: Any) -> bool:
 
 
 def _has_started(native: Any) -> bool:
-    """Asked in a fork: after a start that failed, torch_xla 2.8 aborts the process that asks."""
+    """Returns whether the runtime is up. It asks in a fork, since after a failed start torch_xla 2.8 would abort."""
     return try_in_a_fork(native._xla_runtime_is_initialized, _SECONDS_TO_ANSWER) == 0
 
 
 class XlaGuard:
-    """Meets `Guard`."""
+    """Implements `Guard` for torch_xla."""
 
     def __init__(self) -> None:
         self._armed = self._waiting = False
@@ -57,7 +57,7 @@ class XlaGuard:
             wrapt.register_post_import_hook(self._patch, "torch_xla")
 
     def disarm(self) -> bool:
-        """False if it has to stay, because the device that the kernel would get is the CPU."""
+        """Removes the guard. Returns False if it has to stay, because the kernel's device would be the CPU."""
         if self.pinned_to_cpu:
             return False
         self._undo.close()
@@ -91,7 +91,7 @@ class XlaGuard:
                 self._kernels.impl(name, refuse_the_chips, "XLA")
 
     def _on_the_cpu(self, start: Callable[[], Any], backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Autograd asks every backend for its devices, even for a backward pass on the CPU."""
+        """Starts XLA on the CPU first, since autograd asks every backend for its devices, even for CPU tensors."""
         if not self.pinned_to_cpu:
             # Only for this moment, or `!python train.py` would inherit it.
             chosen = os.environ.get("PJRT_DEVICE", "TPU")

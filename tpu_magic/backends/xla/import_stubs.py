@@ -1,4 +1,4 @@
-"""torch_xla's names, for a kernel that cannot load it. Each becomes the real thing on the cores."""
+"""Stands in for torch_xla in a kernel that cannot load it. Each name becomes the real thing on the cores."""
 
 import functools
 import importlib
@@ -37,14 +37,14 @@ def _refuse(name: str) -> NoReturn:
 
 
 class _MissingBase:
-    """Libraries derive classes from torch_xla's as they are imported, so only making one is refused."""
+    """Stands in for a base class. Libraries derive from torch_xla's on import, so only an instance is refused."""
 
     def __new__(cls, *_: Any, **__: Any) -> NoReturn:
         _refuse(cls.__name__)
 
 
 class Placeholder(ModuleType):
-    """A module of torch_xla, or anything in one, known only by its dotted name."""
+    """Stands in for a module of torch_xla, or anything in one, and knows only its dotted name."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "__version__":

@@ -1,4 +1,4 @@
-"""torch_xla's native module, and its counters."""
+"""Gives access to torch_xla's native module and its counters."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 import torch_xla
 
 native = torch_xla._XLAC
-# From before the hooks replace them: our own syncs and reads are none of the user's.
+# These are taken before the hooks replace them, so that our own syncs and reads do not count as the user's.
 unwatched = SimpleNamespace(
     step_marker=native._xla_step_marker, sync_multi=native._xla_sync_multi, get_cpu_tensors=native._xla_get_cpu_tensors
 )
@@ -19,7 +19,7 @@ def counter(name: str) -> int:
 
 
 def pending_among(tensors: Iterable[Any]) -> list[Any]:
-    """Those whose reading would run a graph."""
+    """Returns the tensors whose reading would run a graph."""
     on_device = [tensor for tensor in tensors if getattr(tensor, "is_xla", False)]
     try:
         return list(itertools.compress(on_device, native._check_tensor_need_materialization(on_device)))
@@ -28,6 +28,6 @@ def pending_among(tensors: Iterable[Any]) -> list[Any]:
 
 
 def fallback_counts() -> dict[str, int]:
-    # That one is `.item()`.
+    # `_local_scalar_dense` is `.item()`, and no fallback.
     names = (name for name in native._xla_counter_names() if name != "aten::_local_scalar_dense")
     return {name: counter(name) for name in names if name.startswith("aten::")}

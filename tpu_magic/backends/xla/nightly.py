@@ -13,7 +13,7 @@ _NIGHTS_TRIED = 10
 
 
 def nightly_plan(installed: Installed, *, tpu: bool) -> Plan:
-    """A nightly torch_xla fits only the torch of the same night."""
+    """Plans the newest night that has both torch and torch_xla, since the two fit only if they are of one night."""
     index, wheels = index_setting("TPU_MAGIC_NIGHTLY_TORCH_INDEX"), index_setting("TPU_MAGIC_NIGHTLY_XLA_WHEELS")
     tag = "cp{}{}".format(*installed.python)
     listing = fetch(f"{index}/torch/", 20 * 2**20)

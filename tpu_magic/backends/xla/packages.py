@@ -1,7 +1,7 @@
-"""The smallest change that gives a matched set of packages. A pure function of the inspection.
+"""Plans the smallest change that gives a matched set of packages for torch_xla. It has no side effects.
 
-Which releases go together. torch_xla does not declare torch, so no installer knows this.
-Whether torch_xla may take the place of torch_tpu.
+`BUILDS` says which releases go together: torch_xla does not declare torch, so no installer knows that. `may_replace`
+says whether torch_xla may take the place of torch_tpu.
 """
 
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ Minor = tuple[int, int]
 
 @dataclass(frozen=True)
 class Build:
-    """One release of torch_xla, and what goes with it. Of several versions, the last is the one to install."""
+    """Lists a release of torch_xla and what goes with it. Of several versions, the last is the one to install."""
 
-    # Of torch, torchaudio and torch_xla.
+    # The minor version of torch, torchaudio and torch_xla.
     minor: Minor
     # 2.8.0 was built without optimisation.
     torch_xla: tuple[str, ...]
@@ -33,7 +33,7 @@ class Build:
     newest_python: Minor
 
     def libtpus_for(self, python: Minor) -> tuple[str, ...]:
-        """The releases that fit, in the order in which to try them."""
+        """Returns the releases of libtpu that fit, in the order in which to try them."""
         if self.libtpu != "0.0.21":
             return (self.libtpu,)
         # torch_xla 2.9's own pin has no wheel for Python 3.13, so its [tpu] extra cannot resolve there.
@@ -56,7 +56,7 @@ def _dotted(numbers: tuple[int, ...]) -> str:
 def make_plan(
     installed: Installed, *, tpu: bool, wanted: str | None = None, strict: bool = False, may_replace: bool = False
 ) -> Plan:
-    """`strict` is for after a failed probe: it no longer trusts what is merely likely to work.
+    """Plans a matched set. After a failed probe, `strict` stops it from trusting what is only likely to work.
 
     `may_replace` allows removing torch-tpu, and taking jax back to a release that fits libtpu.
     """
@@ -80,7 +80,7 @@ def make_plan(
 def finish_plan(
     plan: Plan, installed: Installed, *, tpu: bool, strict: bool = False, may_replace: bool = False
 ) -> None:
-    """The part that does not depend on which torch_xla was chosen."""
+    """Adds the part of a plan that does not depend on which torch_xla was chosen."""
     _plan_torch_tpu(plan, installed.packages, may_replace)
     if tpu:
         plan_rivals(plan, installed, strict)
@@ -190,12 +190,15 @@ def check_backend(options: SetupOptions, installed: Installed) -> None:
 
 
 def may_replace(options: SetupOptions, installed: Installed) -> bool:
-    """A hosted machine is thrown away after the session. Anywhere else, the environment is somebody's work."""
+    """Returns whether setup may remove torch_tpu: if the user asks for torch_xla, or on Kaggle and Colab.
+
+    A hosted machine is thrown away after the session. Anywhere else, the environment is somebody's work.
+    """
     return options.backend == "xla" or options.version is not None or installed.platform != "other"
 
 
 def describe_swap(plan: Plan, before: Installed, cpu_index: str) -> str:
-    """One line: what took the place of torch_tpu, and how to get it back."""
+    """Returns a line that says what took the place of torch_tpu, and how to get it back."""
     had = before.packages
     changed = [name for name in plan.install if name in had]
     moves = ", ".join(f"{name} {had[name]} → {plan.install[name] or 'nightly'}" for name in changed)

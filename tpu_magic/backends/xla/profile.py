@@ -1,4 +1,4 @@
-"""torch_xla, as the kernel sees it."""
+"""Describes torch_xla to the kernel."""
 
 import functools
 
@@ -18,7 +18,7 @@ from tpu_magic.source.usage import Usage
 
 
 class XlaProfile:
-    """Meets `Profile`."""
+    """Implements `Profile` for torch_xla."""
 
     name = "torch_xla"
     runtime = "tpu_magic.backends.xla.runtime:XlaRuntime"

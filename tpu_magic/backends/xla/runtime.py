@@ -1,4 +1,4 @@
-"""torch_xla, as the code on a core sees it."""
+"""Gives the code on a core its access to torch_xla."""
 
 import contextlib
 import inspect
@@ -39,7 +39,7 @@ _EXECUTION_TIMERS = ("ExecuteTime", "ExecuteReplicatedTime", "EagerOpExecuteTime
 
 
 class XlaRuntime:
-    """Meets `Runtime`."""
+    """Implements `Runtime` for torch_xla."""
 
     device_type = "xla"
     spawn_cores = staticmethod(spawn.spawn_cores)
@@ -96,7 +96,10 @@ class XlaRuntime:
             core.state(BatchSplitter).uploaded(tensor)
 
     def is_started(self) -> bool:
-        """Not while another thread may be starting it: 2.8 then waits for the start, holding the GIL that it needs."""
+        """Returns whether the runtime is up.
+
+        Do not call it while another thread may be starting it: 2.8 then waits, holding the GIL that the start needs.
+        """
         return bool(native._xla_runtime_is_initialized())
 
     def device(self) -> Any:
@@ -195,7 +198,7 @@ class XlaRuntime:
 
 
 def _broadcast(tensors: list[Any]) -> None:
-    """torch_xla's own multiplies by 0 on the other cores, which turns an infinity into NaN."""
+    """Gives all cores core 0's tensors. torch_xla's own way multiplies by 0, which turns an infinity into NaN."""
     if not tensors:
         return
     # As data, and not as a constant, so that all cores have the same graph.
@@ -208,7 +211,10 @@ def _broadcast(tensors: list[Any]) -> None:
 
 
 def _hosts() -> int:
-    """Asks the metadata server, where no variable says. The runtime would only wait for the other hosts."""
+    """Returns the slice's number of hosts, from the metadata server if no variable says.
+
+    Without this check, the runtime would only wait for the other hosts.
+    """
     try:
         return int(torch_xla._internal.tpu.num_tpu_workers())
     except Exception:  # if the runtime needs the answer too, its own error says more

@@ -1,6 +1,6 @@
-"""What checkpoints and loaders must know of torch_xla's ways of sharding: FSDP, ZeRO and SPMD.
+"""Handles torch_xla's ways of sharding (FSDP, ZeRO and SPMD) for checkpoints, loaders and gradients.
 
-Averages and measures gradients, of which DDP, FSDP, ZeRO or SPMD may have done a part.
+Gradients are averaged and measured here, since DDP or one of these may have done a part of that work.
 """
 
 import math
@@ -41,7 +41,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def planner() -> Any:
-    """Under SPMD it writes each device's shard by itself, so the host never holds a whole tensor."""
+    """Returns SPMD's save planner, or None. It writes shard by shard, so the host never holds a whole tensor."""
     if not xr.is_spmd():
         return None
     from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
@@ -50,7 +50,7 @@ def planner() -> Any:
 
 
 def shard_like_its_parameters(value: Any) -> None:
-    """An optimizer's loaded state would otherwise lie whole on every device."""
+    """Shards an optimizer's loaded state, which would otherwise lie whole on every device."""
     if not (is_optimizer(value) and xr.is_spmd()):
         return
     for parameter in filter(_is_split_over_devices, parameters_of(value)):
@@ -68,7 +68,7 @@ def _shard_output(output: Any, mesh: Any) -> None:
 
 
 def mend_trainers_wrappers(model: Any) -> None:
-    """Gives their state_dict the plain model's keys, and lets them take any output, not only a causal LM's."""
+    """Gives the Trainer's FSDP wrappers the plain model's keys, and lets them take more than a causal LM's output."""
 
     def rename(state: dict[str, Any], old: str, new: str) -> None:
         for key in [key for key in state if key.startswith(old)]:
@@ -82,7 +82,7 @@ def mend_trainers_wrappers(model: Any) -> None:
 
 
 def _devices_by_part(mesh: Any) -> Any:
-    """A row for each part of a batch, with the devices that get it."""
+    """Returns a row for each part of a batch, with the devices that get it."""
     if mesh is None:
         return numpy.arange(xr.global_runtime_device_count())[:, None]
     axes = [at for at, name in enumerate(mesh.axis_names or ()) if name in ("dcn", "data", "fsdp")] or [0]

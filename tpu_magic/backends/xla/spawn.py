@@ -1,4 +1,8 @@
-"""Puts every xmp.spawn, the user's or ours, under watch. The real one still starts the cores."""
+"""Puts every xmp.spawn, the user's or ours, under watch. The real one still starts the cores.
+
+Each core reports its own exception, and the job process reports the exit codes. xmp.spawn would hide an exception
+behind the cores that wait, and calls every death `BrokenProcessPool`.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ _real_spawn = pjrt.spawn
 
 @dataclass
 class _Spawn:
-    """What the cores of one spawn do: `prepare` once in each process, then `run` on each core."""
+    """Holds what the cores of one spawn do: `prepare` once in each process, then `run` on each core."""
 
     job_process: Core
     run: Callable[[Core], None]
@@ -49,7 +53,7 @@ _spawn: _Spawn
 
 
 class _CoreContext(multiprocessing.context.ForkContext):
-    """The start method that we name to xmp.spawn."""
+    """Provides the start method that we name to xmp.spawn."""
 
     Process = CoreProcess
 
@@ -118,13 +122,14 @@ def _start(spawn: _Spawn, alone: bool) -> None:
         report_exits()  # now, while the slots still speak of these processes
         for exchange in exchanges:
             exchange.close()
+        # The hosts go on together, since the watchdog follows either the cores or the job processes.
         if (hosts := job_process.context.between_hosts) and job_process.job.mode == "once":
-            hosts.barrier(job_process.job.host, range(hosts.cores))  # the watchdog sees either the cores or the bodies
+            hosts.barrier(job_process.job.host, range(hosts.cores))  # all hosts' cores are done
     job_process.enter(c.Stage.RUNNING)
 
 
 def _run_here(spawn: _Spawn) -> None:
-    """With nprocs=1, torch_xla calls the function in the calling process."""
+    """Runs the only core in this process, as torch_xla does with nprocs=1."""
     core = Core(spawn.job_process.context, 0)
     spawn.prepare([core])
     take_over_process([core])
@@ -137,7 +142,7 @@ def _run_here(spawn: _Spawn) -> None:
 
 
 def _passing(core: Core) -> list[type[BaseException]]:
-    """In the cell's own process, an interrupt goes on to the cell's own handlers."""
+    """Returns the exceptions to let through. In the cell's own process, an interrupt goes to the cell's handlers."""
     return [KeyboardInterrupt] if core.job.mode == "once" and _spawn.exchange is None else []
 
 
@@ -174,7 +179,7 @@ def _run_core(rank: int) -> None:
 
 
 def use_compile_cache(job: Job, process: str) -> None:
-    """A folder for each process: XLA's writes are neither atomic nor locked. The user's own choice wins."""
+    """Gives this process a cache folder of its own, as XLA's writes are not atomic. The user's own choice wins."""
     chosen = os.environ.get("XLA_PERSISTENT_CACHE_PATH", job.compile_cache)
     if job.compile_cache and chosen.startswith(job.compile_cache):
         xr.initialize_cache(os.path.join(job.compile_cache, process))

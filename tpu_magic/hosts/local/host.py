@@ -32,7 +32,7 @@ from tpu_magic.protocol.report import Report
 
 
 class LocalHost:
-    """Meets `Host`. `root` is where /sys and /dev are read."""
+    """Implements `Host` for this machine. `root` is where /sys and /dev are read."""
 
     def __init__(self, profile: Profile, root: Path = Path("/")) -> None:
         self._profile, self.root = profile, root
@@ -98,7 +98,7 @@ class LocalHost:
                 self._cells.send(cell, [inputs.fileno(), self._results.fileno()])
 
     def _readers(self) -> int:
-        """The job process reads the first cell, and its cores have that by fork."""
+        """Returns how many processes read the cell. The job process reads the first; its cores get it by fork."""
         return self._job.layout.host_cores if self._has_had_a_cell and self._job.mode == "cores" else 1
 
     def dismiss(self, timeout: float) -> None:

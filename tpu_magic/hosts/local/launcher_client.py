@@ -1,4 +1,8 @@
-"""The kernel's handle on its launcher."""
+"""Starts a launcher and talks to it, from the kernel or a host agent.
+
+A launcher is replaced when the packages change, or a variable that is read on import: torch_xla reads the environment
+as it is imported.
+"""
 
 import contextlib
 import os
@@ -40,14 +44,14 @@ _BOOT = (
 
 
 def import_path() -> list[str]:
-    """Without the working directory, where a `random.py` of the user's would shadow the real one."""
+    """Returns the import path without the working directory, where a user's `random.py` would shadow the real one."""
     here = os.getcwd()
     path = [os.path.abspath(entry) for entry in sys.path if os.path.abspath(entry) != here]
     return path if _PACKAGE_PARENT in path else [*path, _PACKAGE_PARENT]
 
 
 class _Forked:
-    """What we use of Popen, for a process that is not our child. Its exit code is not ours to know."""
+    """Stands in for Popen, for a process that is not our child and whose exit code we cannot know."""
 
     def __init__(self, pid: int) -> None:
         self.pid, self._identity = pid, identity(pid)
@@ -115,7 +119,7 @@ class LauncherHandle:
         return self._process.pid
 
     def suits(self, environment: Mapping[str, str]) -> bool:
-        """Whether it is alive, and has imported what a fresh interpreter would import now."""
+        """Returns whether the launcher is alive, and has imported what a fresh interpreter would import now."""
         if self.lost or self._process.poll() is not None or stat_fields(f"/proc/{self.pid}/stat")[:1] == ["T"]:
             return False
         for name in filter(self._profile.is_read_on_import, {*environment, *self._environment}):
@@ -131,7 +135,7 @@ class LauncherHandle:
             self._origins.setdefault(name, package_origin(name))
 
     def fork(self, job: Job, interrupted: Callable[[], int]) -> "LauncherHandle | None":
-        """A second launcher that has what this one has imported, and what the job needs."""
+        """Returns a second launcher that has this one's imports and the job's, or None if the fork fails."""
         self._note_imports(job)
         (ours, theirs), temp_folder = socket_pair(), make_temp_folder()
         link, deadline = Link(ours), time.monotonic() + job.limits.startup
@@ -159,7 +163,7 @@ class LauncherHandle:
             self.lost = True
 
     def wait(self, timeout: float, *bells: int) -> None:
-        """Returns early when there is news, or a bell rings."""
+        """Takes in the launcher's messages. It returns early for one, or when one of `bells` is readable."""
         while not self.lost and self._link.wait(timeout, *bells):
             timeout = 0
             try:
@@ -185,13 +189,13 @@ class LauncherHandle:
         return Tail(self._log).text(64 * 1024)
 
     def dump_stack(self) -> str:
-        """For an import that hangs."""
+        """Returns the launcher's stacks, to explain an import that hangs."""
         known = len(self.log())
         request_dump(self.pid, DUMP_SIGNAL, lambda: "most recent call first" in self.log()[known:])
         return self.log()[known:]
 
     def end_job(self) -> list[int]:
-        """Returns the processes that would not die. A launcher that does not confirm is closed."""
+        """Ends the job, and returns the processes that would not die. A launcher that does not confirm is closed."""
         if self.exit_code is None and self.job_pid and not self.lost:
             self._kill_workers()
             deadline = time.monotonic() + 3

@@ -1,7 +1,7 @@
-"""Reads a job's board, channels and processes into reports.
+"""Reads a job's counters, channels and processes into reports.
 
-Reads from /proc what shows whether a core without progress is working all the same.
-The job's processes and their RAM, read from /proc within a small budget of CPU time.
+From /proc it reads whether a core without progress is working all the same, and the RAM of the job's processes, within
+a small budget of CPU time.
 """
 
 import mmap
@@ -29,7 +29,7 @@ _FOR_A_PROGRAM = re.compile(r"^0$|do_wait|pipe|poll|select")
 _PSS_SHARE_OF_CPU = 0.005
 _PSS_EVERY = 1.0
 _RAM_EVERY, _MEMORY_EVERY, _ACTIVITY_EVERY = 0.5, 0.25, 1.0
-# A slot without progress for this long has its ledger and its activity read.
+# A slot without progress for this long has its collective log and its activity read.
 _STILL = 0.3
 # Of a flood, one read takes only the end.
 _MOST_BYTES = 8 * 2**20
@@ -37,7 +37,10 @@ _ACTIVITY = "measuring the cores' activity"
 
 
 def read_activity(now: float, slot: Sequence[int], children: list[int]) -> Reading:
-    """`slot` is the live one. Chatter is counted before it is written and read after, so it never passes for I/O."""
+    """Reads a core's CPU time and I/O from /proc. `slot` is its live counters.
+
+    Repeated output is counted before it is written, and that count is read afterwards, so it never passes for I/O.
+    """
     process = f"/proc/{slot[c.PID]}"
     task = f"{process}/task/{slot[c.THREAD_ID]}"
     asleep_in = text_of(f"{task}/wchan")
@@ -59,7 +62,7 @@ def read_activity(now: float, slot: Sequence[int], children: list[int]) -> Readi
 
 
 def _is_a_worker(child: int, core: str) -> bool:
-    """A fork of the core, or a process of its pool."""
+    """Returns whether the child is a fork of the core, or a process of its pool."""
     command = text_of(f"/proc/{child}/cmdline")
     return command == text_of(f"{core}/cmdline") or "multiprocessing" in command or "loky" in command
 
@@ -75,7 +78,7 @@ def _bytes(directory: str) -> int:
 
 @dataclass
 class _Process:
-    """One member, and the last reading of its memory."""
+    """Holds one process of the job, and the last reading of its memory."""
 
     parent: int
     pss: int = 0
@@ -117,7 +120,7 @@ class ProcessTree:
         self._strangers.update(parents)
 
     def children(self, pid: int, excluded: Container[int] = ()) -> list[int]:
-        """All descendants, without the subtrees of `excluded`."""
+        """Returns all descendants, without the subtrees of `excluded`."""
         direct = [child for child, p in self._members.items() if p.parent == pid and child not in excluded]
         return direct + [below for child in direct for below in self.children(child, excluded)]
 
@@ -131,7 +134,7 @@ def _private_size(pid: int) -> int:
 
 
 class Sampler:
-    """Each measurement has its own pace, and a fault in one leaves the others alone."""
+    """Builds one job's reports. Each measurement has its own pace, and a fault in one leaves the others alone."""
 
     def __init__(self, channels: Channels) -> None:
         self.counter_file, self._launched_ns = CounterFile(channels.counter_file), time.monotonic_ns()
@@ -142,13 +145,13 @@ class Sampler:
         self._gauge = MemoryGauge()
         self._kills, self._memory = self._gauge.kills(), self._gauge.read()
         self._tree: ProcessTree | None = None
-        # By slot: its progress, since when it has stood there, and whether its ledger has been reported since.
+        # By slot: its progress, since when it has stood there, and whether its collective log was reported since.
         self._standing: dict[int, tuple[tuple[int, ...], float, bool]] = {}
         self._ram = [(0, 0)] * len(self.counter_file.slots)
         self._due = {pace: time.monotonic() + pace for pace in (_RAM_EVERY, _MEMORY_EVERY, _ACTIVITY_EVERY)}
 
     def start_over(self, mode: Mode) -> None:
-        """Clears the board for the next cell, while the cores are idle."""
+        """Clears the counters for the next cell, while the cores are idle."""
         self._launched_ns, self._kills = time.monotonic_ns(), self._gauge.kills()
         *cores, job_process = self.counter_file.slots
         for slot in cores if mode == "cores" else [job_process]:
@@ -174,7 +177,7 @@ class Sampler:
         *,
         is_idle: bool = False,
     ) -> Report:
-        """Without `job_pid` there are no processes to measure."""
+        """Returns a report of the job as it stands. Without `job_pid` there are no processes to measure."""
         now = time.monotonic()
         if job_pid and (self._is_due(_RAM_EVERY, now) or exact_ram or (is_idle and not self._tree)):
             self._fault_guard.call("measuring the RAM", self._measure_ram, job_pid, now, exact_ram)
@@ -199,7 +202,7 @@ class Sampler:
 
     def _read_slot(self, at: int, now: float, reads_activity: bool, is_idle: bool) -> SlotReport:
         slot = self.counter_file.slots[at]
-        # First, since a core counts its chatter before it writes it.
+        # The output is read first, since a core counts its repeated output before it writes it.
         output = (b"", b"") if is_idle else (self._stdout[at].read(_MOST_BYTES), self._stderr[at].read(_MOST_BYTES))
         counters = slot[: c.COLLECTIVE_LOG].tolist()
         progress, pid = tuple(counters[field] for field in c.PROGRESS), counters[c.PID]
@@ -229,7 +232,7 @@ class Sampler:
             self._ram[at] = (tree.ram([slot[c.PID]]) + children, children)
 
     def _read_dumps(self, pid: int, sources: Sources) -> dict[int, Stack]:
-        """What faulthandler has written for the process, or its forks, since the last call."""
+        """Returns the stacks that faulthandler has written for the process, or its forks, since the last call."""
         tails = (tail for tail, slot in zip(self._dumps, self.counter_file.slots, strict=True) if slot[c.PID] == pid)
         return sources.dumped_stacks("".join(tail.text() for tail in tails))
 
@@ -240,7 +243,7 @@ class Sampler:
                 yield at, e.StacksDumped(own, has_crashed=own is stacks.get(0))
 
     def dump_stacks(self, frozen: Sequence[int], starved: Sequence[int], sources: Sources) -> None:
-        """By signal, and so only for a hang: a dump can crash a process that is running Python."""
+        """Gets stacks by signal. Use it only for a certain hang: a dump can crash a process that runs Python."""
 
         def ask(pid: int) -> None:
             request_dump(pid, DUMP_SIGNAL, lambda: any(tail.has_news() for tail in self._dumps))

@@ -1,4 +1,4 @@
-"""The actor that Ray starts on each host, and the code that it is sent. A host needs no tpu_magic of its own."""
+"""Defines the actor that Ray starts on each host, and packs our code for it, so that a host needs no install."""
 
 import functools
 import importlib.util
@@ -20,6 +20,7 @@ _JANITOR = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'
 
 @functools.cache
 def bundle() -> bytes:
+    """Returns a zip archive of tpu_magic and its dependencies."""
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for name in ("tpu_magic", *_DEPENDENCIES):
             spec = importlib.util.find_spec(name)
@@ -32,7 +33,10 @@ def bundle() -> bytes:
 
 
 def actor_class() -> type:
-    """Local, so that it is pickled whole. Requests and answers are bytes, which a `ray://` server cannot misread."""
+    """Returns the actor's class, which is local so that it is pickled whole.
+
+    Requests and answers are bytes, since a `ray://` server has none of our classes.
+    """
 
     class TpuMagicHost:
         """Holds a `HostAgent`."""

@@ -1,4 +1,4 @@
-"""What of the notebook's goes along to other machines: its modules, the files that it names, and its variables."""
+"""Chooses what is sent to a pod's hosts: the user's modules, the files that the cell names, and the environment."""
 
 import ast
 import contextlib
@@ -26,13 +26,13 @@ _OF_THE_MACHINE = re.compile(
 
 
 def travelling_variables(now: Mapping[str, str], at_start: Mapping[str, str]) -> dict[str, str]:
-    """Those that the notebook has set, and the libraries' settings. The rest belong to its machine."""
+    """Returns the variables that the notebook has set, and the libraries' settings. The rest belong to its machine."""
     chosen = (name for name in now if _SETTINGS.match(name) or now[name] != at_start.get(name))
     return {name: now[name] for name in chosen if not _OF_THE_MACHINE.match(name)}
 
 
 def own_entries(path: Iterable[str]) -> list[str]:
-    """Of an import path: the folders that are no library's."""
+    """Returns the folders of an import path that are no library's."""
     folders = (os.path.abspath(entry) for entry in path)
     return [
         entry for entry in dict.fromkeys(folders) if os.path.isdir(entry) and not is_library(os.path.join(entry, ""))
@@ -40,14 +40,14 @@ def own_entries(path: Iterable[str]) -> list[str]:
 
 
 def editable_packages() -> list[str]:
-    """Imported ones that a finder provides, and not the path: the folders that hold them."""
+    """Returns the folders that hold the imported packages, since an editable one may not be on the import path."""
     files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if "." not in name and module)
     packages = (os.path.dirname(file) for file in files if isinstance(file, str) and file.endswith("/__init__.py"))
     return [os.path.dirname(package) for package in packages if os.path.basename(package) != "tpu_magic"]
 
 
 def modules_under(folder: str, *, is_package: bool = False, bare_levels: int = 0) -> Iterator[str]:
-    """With a package's small files. It does not search a data set, nor a virtual environment."""
+    """Yields a folder's modules, and its packages' small files. It skips data sets and virtual environments."""
     try:
         with os.scandir(folder) as scan:
             entries = list(itertools.islice(scan, _MOST_FILES))
@@ -70,7 +70,7 @@ def modules_under(folder: str, *, is_package: bool = False, bare_levels: int = 0
 
 
 def named_files(cell: Cell, directory: str, shared: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Those in the notebook's folder that the code names by a relative path, and notices about what is too large."""
+    """Returns the files in the notebook's folder that the code names by a relative path, and notices of large ones."""
     words = {*cell.words, *(cell.program.argv or ())[1:]}
     words |= {word.partition("=")[2] for word in words if word.startswith("-")}
     for _, source in cell.sources.cells.values():

@@ -1,4 +1,4 @@
-"""The process that speaks to Ray for one kernel. Ray ends a driver whose head has died, so it cannot be the kernel."""
+"""Speaks to Ray for one kernel, as a process of its own, since Ray ends a driver whose head has died."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ _BEAT = 0.25
 
 
 class Driver:
-    """What concerns the whole pod. Any other request is for the crew of its lane."""
+    """Answers the requests that concern the whole pod, and passes any other to the `PodJob` of its map slot."""
 
     def __init__(self) -> None:
         self._reservation: Reservation | None = None
@@ -58,7 +58,7 @@ class Driver:
         return bool(handles) and len(ask_all(handles, "agent", "ping")) == len(handles)
 
     def on_all(self, target: str | int, method: str, *args: Any) -> list[Any]:
-        """By host. Raises if one is lost."""
+        """Calls a method on every host, and returns the answers by host. Raises if one is lost."""
         if not self._handles:
             raise HostGone(finding("host-lost", "The pod has no hosts now."))
         pending = [handle.send(target, method, *args) for handle in self._handles]
@@ -68,7 +68,7 @@ class Driver:
         self._installs = {(m := self._handles[host]): m.send("agent", "install", *own) for host, own in work.items()}
 
     def follow_install(self, is_called_off: bool) -> dict[int, str]:
-        """By host, what those that are not through are doing."""
+        """Returns, by host, what the unfinished installs are doing."""
         wait(self._installs.values(), _BEAT)
         busy = [handle for handle, answer in self._installs.items() if not answer.done()]
         return {m.index: doing for m, doing in ask_all(busy, "agent", "follow_install", is_called_off).items()}
@@ -85,7 +85,7 @@ class Driver:
         return list(dict.fromkeys(lines))
 
     def _shared(self, folders: Sequence[str]) -> list[str]:
-        """Those in which every host sees a file that was made here."""
+        """Returns the folders in which every host sees a file that was made here."""
         for folder in set(folders) - self._is_shared.keys():
             existing = next(level for level in (Path(folder), *Path(folder).parents) if level.is_dir())
             try:
@@ -96,7 +96,7 @@ class Driver:
         return [folder for folder in folders if self._is_shared[folder]]
 
     def split(self, job: Job, *fds: int) -> list[tuple[int, int]]:
-        """A lane for each socket. Returns each one's place among those of its host, and how many those are."""
+        """Makes a map slot for each socket. Returns each one's place among its host's, and how many those are."""
         hosts = len(self._handles)
         map_slots = [range(1 + host, 1 + len(fds), hosts) for host in range(hosts)]
         self.on_all("agent", "split", job, map_slots)
@@ -115,7 +115,7 @@ class Driver:
             self._input_files.drop()
 
     def serve(self, fd: int, map_slot: int) -> None:
-        """Until the kernel closes the socket. While a request takes long, it hears that we are alive."""
+        """Answers requests until the kernel closes the socket. During a long one it sends signs of life."""
         link = Link(socket.socket(fileno=fd))
         with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(link), ThreadPoolExecutor(1) as thread:
             while True:

@@ -1,4 +1,7 @@
-"""On each host: takes its cores' letters on a private socket, and passes them to other hosts through Ray."""
+"""Passes values between the cores of different hosts. This runs in each host's actor.
+
+Cores ask on a private Unix socket, and the actors reach each other through Ray, so no port of ours is open.
+"""
 
 import contextlib
 import pickle
@@ -13,11 +16,14 @@ _GLANCE = 0.02
 
 
 class Closed(Exception):
-    """The launch is over."""
+    """Says that the job is over."""
 
 
 class ExchangeState:
-    """Those of one launch. `call` starts a method of another host's, and returns what waits for its value."""
+    """Holds the values that one job's cores exchange on this host.
+
+    `call` starts a method on another host, and returns a function that waits for its value.
+    """
 
     def __init__(self, host: int, call: Callable[..., Callable[[], Any]]) -> None:
         self._host, self._call = host, call
@@ -35,7 +41,7 @@ class ExchangeState:
             raise Closed
 
     def meet(self, meeting: Hashable, me: int, hosts: Mapping[int, int], offer: bytes) -> list[bytes]:
-        """Every member's offer. `hosts` says where each is."""
+        """Adds this core's offer, waits for the others', and returns them all. `hosts` says where each core is."""
         for host in set(hosts.values()) - {self._host}:
             self._call(host, "accept", meeting, me, offer)
         self.accept(meeting, me, offer)
@@ -68,7 +74,7 @@ class ExchangeState:
         return total
 
     def collect(self, key: Hashable, host: int) -> bytes:
-        """What is left at that host, once it is. It asks again and again, since an actor has few threads to hold."""
+        """Waits for a value that is left at that host. It polls, since an actor has few threads to block."""
         while not self._is_closed:
             if (value := self.peek(key) if host == self._host else self._call(host, "peek", key)()) is not None:
                 return value
@@ -79,6 +85,7 @@ class ExchangeState:
         return self._call(0, method, *args)() if self._host else getattr(self, method)(*args)
 
     def share_files(self, with_all: bool) -> None:
+        """Waits until the driver has fetched the written files, and sent them to this host or to all."""
         with self._change:
             self._is_sharing = True
             self.sharing.append(with_all)
@@ -90,7 +97,7 @@ class ExchangeState:
             self._change.notify_all()
 
     def begin_cell(self) -> None:
-        """Shards are those of one cell. A process group's keys are text, and last."""
+        """Drops the last cell's shards. A process group's keys, which are strings, stay."""
         self._left = {key: value for key, value in self._left.items() if isinstance(key, str)}
 
     def close(self) -> None:
@@ -100,7 +107,7 @@ class ExchangeState:
 
 
 class ExchangeServer:
-    """`path` lies in a folder that only this user can enter."""
+    """Serves this host's cores on a Unix socket. `path` lies in a folder that only this user can enter."""
 
     def __init__(self, path: str, host: int, peers: Sequence[Any]) -> None:
         self.path, self._host, self._peers = path, host, peers
@@ -121,7 +128,7 @@ class ExchangeServer:
         threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
 
     def open(self, launch: str) -> ExchangeState:
-        """Every host has done this before any core gets a cell."""
+        """Makes the state for one start of a job. Every host does this before any core gets a cell."""
 
         def call(host: int, method: str, *args: Any) -> Callable[[], Any]:
             reference = self._peers[host].call.remote(

@@ -1,4 +1,8 @@
-"""In the driver: carries files between the notebook's machine and hosts that do not share them."""
+"""Copies files between the notebook's machine and the hosts that do not share them. This runs in the driver.
+
+Files travel through Ray, and not through fsspec. That needs no credentials on the hosts, and serves modules, results
+and a Trainer's folders as well as checkpoints.
+"""
 
 import contextlib
 import os
@@ -26,10 +30,10 @@ _SHARE_OF_DISK = 0.5
 
 @dataclass
 class SyncJob:
-    """What one run has to do with files."""
+    """Holds one run's folders, and which host each of its files came from."""
 
     checkpoints: str
-    # For files of the notebook's that one from a host takes the place of.
+    # The folder that keeps the notebook's files which a host's files replace.
     replaced: str
     shared: Sequence[str]
     # By path, the host from which it has come in this run.
@@ -37,7 +41,7 @@ class SyncJob:
 
 
 class FileSync:
-    """It outlasts a reservation, so that new hosts get what the old ones wrote."""
+    """Sends and fetches changed files. It outlasts a reservation, so that new hosts get what the old ones wrote."""
 
     def __init__(self) -> None:
         self._turn = threading.RLock()
@@ -49,7 +53,7 @@ class FileSync:
         self.chunks_moved = 0
 
     def send(self, handles: Sequence[HostHandle], paths: Iterable[str], run: SyncJob) -> None:
-        """Those, the run's checkpoints, and what any host has written. Only what a host lacks travels."""
+        """Sends whatever a host lacks of these files, the run's checkpoints, and what any host has written."""
         with self._turn:
             self._checkpoint_folders.add(run.checkpoints)
             wanted = {*paths, *self._written, *_resumable(run.checkpoints)}
@@ -66,7 +70,7 @@ class FileSync:
                     self.chunks_moved += 1
 
     def bring(self, handles: Sequence[HostHandle], lead: int, run: SyncJob) -> list[e.Event]:
-        """All that the cores have written. Where hosts differ, core 0's is right. Returns what to tell the user."""
+        """Fetches all that the cores wrote, and returns what to tell the user. Core 0's host wins a conflict."""
         with self._turn:
             changes, remarks = ask_all(handles, "host_files", "changes"), list[e.Event]()
             taken: dict[HostHandle, dict[str, Stamp]] = {handle: {} for handle in changes}
@@ -128,7 +132,7 @@ class FileSync:
         return e.Warned(finding("results-left", f"{message} It stays there until the pod is given back.", fix=fix))
 
     def copy(self, handle: HostHandle, own_path: str, length: int, file: BinaryIO) -> None:
-        """The next chunk is on its way while one is written."""
+        """Copies a host's file into `file`. The next chunk is on its way while one is written."""
         asked = (
             handle.send("host_files", "read", own_path, at, min(CHUNK, length - at)) for at in range(0, length, CHUNK)
         )

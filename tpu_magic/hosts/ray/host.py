@@ -1,7 +1,4 @@
-"""A pod, as the kernel sees it. Ray is never imported here.
-
-The kernel's line to its driver.
-"""
+"""Presents a pod to the kernel as one `Host`, by forwarding each call to the driver. Ray is never imported here."""
 
 import contextlib
 import importlib.util
@@ -45,16 +42,16 @@ _BOOT = (
 _GLANCE = 0.25
 # To connect, reserve, and start the actors.
 _TO_RESERVE = 90
-# By which the hosts know inputs that they have already.
+# By these names the hosts recognise the inputs that they have already.
 _names: weakref.WeakKeyDictionary[BinaryIO, str] = weakref.WeakKeyDictionary()
 
 
 class DriverLost(SetupError):
-    """The driver has died, or no longer answers."""
+    """Says that the driver has died, or no longer answers."""
 
 
 class DriverClient:
-    """Ending it gives the hosts back."""
+    """Starts the driver's process and calls it. Ending it gives the hosts back."""
 
     def __init__(self) -> None:
         if not importlib.util.find_spec("ray"):
@@ -84,7 +81,7 @@ class DriverClient:
         fds: Sequence[int] = (),
         gives_up: Callable[[], object] = lambda: False,
     ) -> Any:
-        """Its answer, or the file that it has sent. A call that is not seen through ends the driver."""
+        """Returns the driver's answer, or the file that it has sent. A call that is abandoned ends the driver."""
         missed, answer, received = 0, None, list[int]()
         # Importing Ray comes before the first word.
         patience = (Limits.startup if method == "reserve" else Limits.silent_host) / _GLANCE
@@ -129,7 +126,7 @@ class _PartOfAPod(NamedTuple):
 
 
 class RayHost:
-    """Meets `Host`, for all hosts together. `root` is where each reads /sys and /dev."""
+    """Implements `Host` for all hosts together. `root` is where each reads /sys and /dev."""
 
     def __init__(
         self, pod_request: PodRequest, profile: Profile, root: Path, part: "_PartOfAPod | None" = None
@@ -148,7 +145,7 @@ class RayHost:
             return self._driver.call(self._link, method, args, fds)
 
     def _tell(self, method: str, *args: Any, fds: Sequence[int] = ()) -> Any:
-        """During a job, where the next report says that the driver is gone."""
+        """Calls the driver, and returns None if it is lost. During a job, the next report tells of that."""
         with contextlib.suppress(DriverLost):
             return self._call(method, *args, fds=fds)
 
@@ -182,7 +179,7 @@ class RayHost:
         return list(self._call("on_all", "agent", "inspect"))
 
     def equip(self, profile: Profile, all_cores: Layout, overrides: Sequence[dict[str, str | None]]) -> None:
-        """`overrides` are each host's, for its workers' variables."""
+        """Gives every host the backend and the layout. `overrides` has each host's own variables for its workers."""
         self._profile = profile
         self._call("on_all", "agent", "use", type(profile), all_cores, overrides)
 
@@ -192,14 +189,14 @@ class RayHost:
         on_activity: Callable[[str], None],
         interrupted: Callable[[], int],
     ) -> list[str]:
-        """On those hosts, side by side. Returns what to tell the user."""
+        """Installs on those hosts side by side, and returns what to tell the user."""
         self._call("begin_install", dict(work))
         while busy := self._call("follow_install", bool(interrupted())):
             on_activity("; ".join(f"host {host}: {doing}" for host, doing in busy.items()))
         return [] if interrupted() else list(self._call("end_install"))
 
     def variables(self) -> dict[str, str]:
-        """Those that go along. Each host adds its own."""
+        """Returns the environment variables that are sent to the hosts. Each host adds its own."""
         return {"PYTHONHASHSEED": self._hash_seed, **travelling_variables(os.environ, self._at_start)}
 
     def use(self, profile: Profile) -> None:
@@ -209,7 +206,7 @@ class RayHost:
         return self.machines()[0].inspection
 
     def find_chips(self) -> Chips | None:
-        """Those of the kernel's own machine, which it could take."""
+        """Returns the chips of the kernel's own machine, which the kernel could take."""
         return find_chips(self.root)
 
     def find_obstacles(self, chips: Chips, taken_by: str) -> list[Diagnosis]:

@@ -1,6 +1,7 @@
-"""All that lives in one host's actor.
+"""Answers the driver's requests on one host, inside its actor.
 
-On each host: one lane's local Host, and the translation between the notebook's machine and this one.
+`HostAgent` has a `SlotAgent` for each map slot. That drives a `LocalHost`, and translates paths and clocks between the
+notebook's machine and this one.
 """
 
 import contextlib
@@ -34,14 +35,14 @@ from tpu_magic.protocol.frames import is_library
 from tpu_magic.protocol.job import Cell, Job, Layout
 from tpu_magic.protocol.report import Report
 
-# These never name a file of the mirror's, and some are many.
+# These events never name a path under `HostFiles.root`, and some of them are frequent.
 _WITHOUT_PATHS = (e.Plotted, e.Displayed, e.Forwarded, e.ResultsWritten, e.CellEnded, e.SecretsSeen)
 # Ray sets these for its own workers. The first would take `breakpoint()` from our debugger.
 _RAYS_OWN = ("PYTHONBREAKPOINT", "OMP_NUM_THREADS", "RAY_")
 
 
 class SlotAgent:
-    """Its calls take turns. Paths and jobs arrive as the notebook's, and reports leave as that."""
+    """Runs one map slot's jobs, a call at a time. Jobs arrive and reports leave with the notebook's paths."""
 
     def __init__(
         self,
@@ -71,6 +72,7 @@ class SlotAgent:
         return [*map(self._here, entries), *(entry for entry in sys.path if is_library(os.path.join(entry, "")))]
 
     def own(self, job: Job) -> Job:
+        """Returns the job with this host's environment and compile cache."""
         cache = job.compile_cache and os.path.join(self._folder, "compile-cache")
         return replace(job, environment=self._environment(job.environment), compile_cache=cache)
 
@@ -118,13 +120,13 @@ class SlotAgent:
         self.host.submit(cell, inputs)
 
     def report(self, method: str, *args: Any) -> tuple[Report, list[bool]]:
-        """With the cores' requests for files."""
+        """Returns the report of that method of the host, with the cores' requests for files."""
         *given, keywords = args
         report: Report = getattr(self.host, method)(*given, **keywords)
         if method == "stop":
             self.has_job = False
             self._exchange_server.close(self._job.pod.launch if self._job.pod else "")
-        # Each machine has its own clock, so all count from their launch.
+        # Each machine has its own clock, so all count from the start of their job or cell.
         origin, sharing = report.launched_ns - 1, self._exchange_state.sharing if self._exchange_state else []
         for slot in report.slots:
             assert isinstance(slot.counters, list)
@@ -147,7 +149,7 @@ class SlotAgent:
             self._exchange_state.note_shared()
 
     def results_file(self, name: str) -> tuple[str, int]:
-        """Its path on this host, and its size."""
+        """Returns the path of a results file on this host, and its size."""
         path = os.path.join(self._results, name)
         return path, os.path.getsize(path) if os.path.isfile(path) else 0
 
@@ -158,13 +160,13 @@ class SlotAgent:
         return (f"/proc/self/fd/{memory.fileno()}", os.fstat(memory.fileno()).st_size) if memory else ("", 0)
 
     def plainly(self, method: str, *args: Any) -> Any:
-        """For the calls that need no translation."""
+        """Passes on a call that needs no translation."""
         return getattr(self.host, method)(*args)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """One host of a pod, as setup sees it."""
+    """Describes one host of a pod for setup."""
 
     address: str
     python: str
@@ -173,7 +175,7 @@ class Machine:
 
 
 class _Installation:
-    """Meets the installer's `Steps`."""
+    """Implements the installer's `Steps`, so that the driver can follow an install and call it off."""
 
     def __init__(self) -> None:
         self.doing, self.is_called_off = "", False
@@ -189,7 +191,7 @@ class _Installation:
 
 
 class HostAgent:
-    """Lane 0 is the whole host's. The others are those of a map."""
+    """Holds all that lives in one host's actor. Map slot 0 is the whole host's, and the others are a map's."""
 
     def __init__(self, folder: str) -> None:
         self.agent, self.host_files, self._folder = self, HostFiles(folder), folder
@@ -223,7 +225,7 @@ class HostAgent:
         return Machine(self._nodes[self._index].address, platform.python_version(), version, self._host.inspect())
 
     def use(self, profile: type[Profile], all_cores: Layout, overrides: Sequence[dict[str, str | None]]) -> None:
-        """`overrides` are by host."""
+        """Takes the backend and the layout for later jobs. `overrides` has an entry for each host."""
         if type(self._profile) is not profile:
             self._profile = profile()
             self._host.use(self._profile)
@@ -246,7 +248,7 @@ class HostAgent:
         return self._host.find_obstacles(chips, "") if chips else []
 
     def install(self, plan: Plan, before: Installed) -> list[str]:
-        """Returns what to tell the user."""
+        """Applies the plan on this host, and returns what to tell the user."""
         from tpu_magic.install.installer import apply_plan
 
         self._installation = _Installation()
@@ -272,7 +274,7 @@ class HostAgent:
         self.answer(map_slot, "submit", (cell, time_left, self._inputs[inputs]))
 
     def split(self, job: Job, map_slots: Sequence[Sequence[int]]) -> None:
-        """`map_slots` are by host."""
+        """Makes an agent for each of this host's map slots. `map_slots` has an entry for each host."""
         own = map_slots[self._index]
         hosts = self._host.split(replace(self._slot_agents[0].own(job), path=[]), len(own), lambda: 0)
         self._slot_agents.update(zip(own, map(self._slot_agent_for, hosts), strict=True))

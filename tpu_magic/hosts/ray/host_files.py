@@ -1,4 +1,4 @@
-"""On each host: its copy of the notebook's files. A path here is the notebook's, unless it says otherwise."""
+"""Keeps a host's copy of the notebook's files. A path here is the notebook's, unless it is named `own_path`."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ Piece = tuple[str, int, bytes, Stamp | None]
 
 
 def stamp_of(path: str) -> Stamp | None:
-    """None for anything but a file."""
+    """Returns a file's size and time of change, or None for anything but a file."""
     try:
         found = os.stat(path)
     except (OSError, ValueError):
@@ -34,7 +34,7 @@ def is_inside(path: str, folders: Iterable[str]) -> bool:
 
 
 class HostFiles:
-    """Each file lies under `root`, at the path that it has on the notebook's machine."""
+    """Stores each file under `root`, at the path that it has on the notebook's machine."""
 
     def __init__(self, folder: str) -> None:
         self.root, self._stage = os.path.join(folder, "files"), os.path.join(folder, "stage")
@@ -61,7 +61,7 @@ class HostFiles:
                 self._known[path] = stamp
 
     def changes(self) -> tuple[dict[str, tuple[str, Stamp]], list[str]]:
-        """What the cores have written, each with a link that lasts if they prune it; and what they have deleted."""
+        """Returns the files that the cores wrote, each with a link that outlasts pruning, and those they deleted."""
         os.makedirs(self._stage, exist_ok=True)
         present = {own.removeprefix(self.root): stamp_of(own) for own in files_under(self.root)}
         changed = {}
@@ -78,6 +78,7 @@ class HostFiles:
             return file.read(length)
 
     def settle(self, taken: Mapping[str, Stamp], gone: Iterable[str]) -> None:
+        """Notes which changes the driver has taken, and removes their links."""
         shutil.rmtree(self._stage, ignore_errors=True)
         self._known.update(taken)
         for path in gone:

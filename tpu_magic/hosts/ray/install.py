@@ -39,7 +39,7 @@ def check_alike(machines: Sequence[Machine], *, tpu: bool) -> None:
 
 
 def plan_alike(profile: Profile, options: SetupOptions, machines: Sequence[Machine], *, tpu: bool) -> list[Plan]:
-    """By host. Where working builds differ, the newest is taken."""
+    """Returns a plan for each host that leads to one build. Where working builds differ, the newest is taken."""
     installed, names = [machine.inspection.installed for machine in machines], [*profile.libraries, *["libtpu"] * tpu]
 
     def builds() -> list[dict[str, str]]:
@@ -63,7 +63,7 @@ def plan_alike(profile: Profile, options: SetupOptions, machines: Sequence[Machi
 
 
 def tell_by_host(lines: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
-    """Each line once, with the hosts that it is about."""
+    """Says each line once, with the hosts that it is about."""
     hosts: dict[str, list[int]] = {}
     for host, own in enumerate(lines):
         for line in own:

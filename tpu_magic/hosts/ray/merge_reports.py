@@ -1,4 +1,4 @@
-"""Makes one report of those of a pod's hosts. Pure."""
+"""Merges the reports of a pod's hosts into one. It has no side effects."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ def blank(slots: int) -> Report:
 
 
 def without_news(report: Report, *, is_running: bool = True) -> Report:
-    """For a host that is late or lost."""
+    """Returns the last report without its events and output, for a host that is late or lost."""
     slots = (
         SlotReport(
             slot.counters, ram=slot.ram, children_ram=slot.children_ram, is_running=is_running and slot.is_running
@@ -25,7 +25,7 @@ def without_news(report: Report, *, is_running: bool = True) -> Report:
 
 
 class ReportMerger:
-    """One launch's. Every host runs the body, and only the lead's speaks for it."""
+    """Merges one job's reports. Every host has a job process, and that of the `lead` host speaks for all."""
 
     def __init__(self, layout: Layout, mode: Mode) -> None:
         self._layout, self._mode = layout, mode
@@ -34,7 +34,7 @@ class ReportMerger:
         self.lead = 0
 
     def merge(self, reports: Mapping[int, Report], losses: Mapping[int, str]) -> Report:
-        """Both are by host."""
+        """Returns the pod's report. `reports` and `losses` are both by host."""
         layout = self._layout
         self._latest = [
             reports[host] if host in reports else without_news(last, is_running=host not in losses)
@@ -43,7 +43,7 @@ class ReportMerger:
         self.lead = next((host for host, report in enumerate(self._latest) if _has_core_0(report)), self.lead)
         cores = [slot for report in self._latest for slot in report.slots[:-1]]
         job_processes = [self._job_process(host, report) for host, report in enumerate(self._latest)]
-        # First, since what the others raise for lack of it is only an effect.
+        # Losses come first, since what the other hosts raise for lack of one is only an effect.
         events: list[tuple[int, e.Event]] = [
             (layout.job_processes[host], e.HostLost(what)) for host, what in losses.items()
         ]

@@ -1,6 +1,7 @@
-"""In the driver: runs one job at a time on some hosts, as if they were one.
+"""Runs one job at a time on several hosts, as if they were one. This runs in the driver.
 
-In the driver: holds back word of a checkpoint, of results and of the end, until the files are on this machine.
+A checkpoint, the results and the end of a cell are reported only once their files have reached the notebook's machine,
+because "succeeded" and "the last checkpoint" must outlive every host.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ _LATE = 0.5
 
 
 class PendingFiles:
-    """One launch's. The carrying is done in order, by a thread, while the cores train and are watched."""
+    """Holds back a job's events until their files have come. A thread copies them in order while the cores train."""
 
     def __init__(
         self, job: Job, handles: Sequence[HostHandle], map_slot: int, file_sync: FileSync, lead: Callable[[], int]
@@ -68,6 +69,7 @@ class PendingFiles:
         return self._thread.submit(carry)
 
     def screen(self, report: Report) -> Report:
+        """Returns the report without the events that wait for files, and with those whose files have come."""
         passing, layout = [], self._job.layout
         for slot, event in report.events:
             if isinstance(event, e.Checkpointed):
@@ -156,13 +158,13 @@ class PendingFiles:
         self._awaited = self._later(task)
 
     def close(self) -> list[tuple[int, e.Event]]:
-        """Once the cores are gone. A run that has failed has written files too."""
+        """Fetches the last files once the cores are gone, also of a failed run, and returns the remaining events."""
         self._later(self._bring)
         self._thread.shutdown()
         return self._take_released()
 
     def take_memory(self) -> BinaryIO | None:
-        """The results for which a disk had no room."""
+        """Returns the results for which a disk had no room."""
         memory, self._memory = self._memory, None
         with contextlib.suppress(HostGone):
             if not memory and self._sender and (source := self._sender.ask(self._map_slot, "results_in_memory"))[1]:
@@ -176,14 +178,14 @@ def _is_clean_exit(report: Report, slot: int, event: e.Event) -> bool:
 
 
 class InputUploads:
-    """Which inputs each host has. A map's lanes share one, since their items share the inputs."""
+    """Tracks which inputs each host has. A map's slots share one of these, since their items share the inputs."""
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._held: dict[HostHandle, str] = {}
 
     def send(self, handles: Sequence[HostHandle], name: str, fd: int) -> None:
-        """Each chunk is put into Ray's store once, and each host fetches it once."""
+        """Sends the inputs to the hosts that lack them. Each chunk is put into Ray's store only once."""
         with self._turn:
             takers = [handle for handle in handles if self._held.get(handle) != name]
             pending: dict[HostHandle, Future[bytes]] = {}
@@ -195,7 +197,7 @@ class InputUploads:
             answers(pending)
 
     def drop(self) -> None:
-        """The cores keep what they have opened."""
+        """Frees the inputs on every host. The cores keep what they have opened."""
         with self._turn:
             answers({handle: handle.send("agent", "drop_inputs", name) for handle, name in self._held.items()})
             self._held.clear()
@@ -297,7 +299,7 @@ class PodJob:
         return replace(last, slots=tuple(slots) or last.slots, events=(*events, *self._pending_files.close()))
 
     def _each_with_its(self, method: str, groups: Sequence[Sequence[int]], *args: Any) -> None:
-        """Calls it on the hosts that have any of these slots, with their own numbers for them."""
+        """Calls the method on the hosts that have any of these slots, with their own numbers for them."""
         layout, pending = self._job.layout, {}
         for host, handle in enumerate(self._handles):
             slots = ([slot for slot in group if layout.host_of(slot) == host] for group in groups)

@@ -1,7 +1,4 @@
-"""Connects to a cluster, reserves hosts on it, and minds their heartbeats. Only the driver imports this.
-
-The driver's handle on one host's actor.
-"""
+"""Connects to a cluster, reserves hosts on it, and calls and watches their actors. Only the driver imports this."""
 
 import contextlib
 import logging
@@ -25,16 +22,16 @@ from tpu_magic.limits import Limits
 
 _GLANCE = 0.1
 _TO_KNOCK, _TO_BE_FREE, _TO_BOOT = 4, 5, 30
-# A call for each lane of a map, and room for the heartbeat, letters and files.
+# An actor needs a thread for each map slot, and more for the heartbeat, the exchange and files.
 _THREADS = 80
 
 
 class HostGone(SetupError):
-    """A call has met a host that is lost."""
+    """Says that a call has met a host that is lost."""
 
 
 class HostHandle:
-    """No wait of its outlasts the host, whose loss the heartbeat finds."""
+    """Calls one host's actor. Every wait ends when the host is lost, which the heartbeat finds."""
 
     def __init__(self, index: int, node: Node, actor: Any) -> None:
         self.index, self.node, self.actor = index, node, actor
@@ -48,7 +45,7 @@ class HostHandle:
         self.loss = self.loss or f"{self} {how}."
 
     def send(self, target: str | int, method: str, *args: Any, blobs: Sequence[Any] = ()) -> Future[bytes]:
-        """`target` is a part of the HostAgent, or a lane. `blobs` are references, and follow the arguments."""
+        """Starts a call on a part of the HostAgent, or on a map slot. `blobs` are references that follow `args`."""
         try:
             answer: Future[bytes] = self.actor.call.remote(pickle.dumps((target, method, args)), *blobs).future()
         except Exception as error:  # whatever Ray's client makes of a broken connection
@@ -72,7 +69,7 @@ class HostHandle:
 
 
 def answers(pending: dict[HostHandle, Future[bytes]]) -> dict[HostHandle, Any]:
-    """Of the hosts that are not lost."""
+    """Waits for the answers, and returns those of the hosts that are not lost."""
     found = {}
     for handle, answer in pending.items():
         try:
@@ -103,7 +100,7 @@ def connect(address: str) -> None:
 
 
 class Reservation:
-    """One actor on each host. They are the driver's, so Ray ends them with it."""
+    """Holds one actor on each host. They belong to the driver, so Ray ends them with it."""
 
     def __init__(self, pod_request: PodRequest) -> None:
         self.handles: list[HostHandle] = []
@@ -139,7 +136,10 @@ class Reservation:
                 raise HostGone(finding("host-lost", message, fix=fix, details=str(error)))
 
     def _mind_heartbeats(self) -> None:
-        """Ray takes a minute to notice a frozen node. Rounds are counted, so a pause of this process is no loss."""
+        """Pings each host every second, since Ray takes a minute to notice a frozen node.
+
+        It counts rounds and not time, so that a pause of this process loses no host.
+        """
         pings = {handle: (handle.send("agent", "ping"), 0) for handle in self.handles}
         while not self._released.wait(1):
             for handle, (ping, missed) in pings.items():
@@ -162,7 +162,10 @@ class Reservation:
 
 
 def _first_free(choices: list[list[Node]]) -> tuple[list[Node], Any]:
-    """Ray's own `slice_placement_group` wants the topology from us, and waits 100 s for a slice that is taken."""
+    """Reserves the first free choice, with a placement group that is pinned to its nodes.
+
+    Ray's own `slice_placement_group` wants the topology from us, and waits 100 s for a slice that is taken.
+    """
     for nodes in choices:
         pins = [{"ray.io/node-id": node.id} for node in nodes]
         group = ray.util.placement_group([node.bundle for node in nodes], "SPREAD", bundle_label_selector=pins)

@@ -1,4 +1,4 @@
-"""Which of a cluster's nodes a pod takes, and what the TPU runtime is told of them. Pure."""
+"""Chooses the nodes that a pod takes, and what the TPU runtime is told of them. It has no side effects."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _CHIPS_OF_A_7X_HOST = 4
 
 @dataclass(frozen=True)
 class PodRequest:
-    """What `%tpu_setup` has asked of a cluster."""
+    """Holds what `%tpu_setup` has asked of a cluster."""
 
     address: str
     hosts: int | None
@@ -24,7 +24,7 @@ class PodRequest:
 
 @dataclass(frozen=True)
 class Node:
-    """A living node, as Ray describes it. Off a slice, the fields after `resources` are empty."""
+    """Holds Ray's description of a living node. Off a slice, the fields after `resources` are empty."""
 
     id: str
     address: str
@@ -57,14 +57,14 @@ class Node:
 
     @property
     def bundle(self) -> dict[str, float]:
-        """On a slice, all its chips and the token by which Ray's own libraries reserve the whole."""
+        """Returns the resources to reserve: on a slice, all chips and the head resource by which Ray reserves it."""
         if not self.slice:
             return {"CPU": 0.01}
         return {name: count for name, count in self.resources.items() if name in ("TPU", f"TPU-{self.pod_type}-head")}
 
 
 def candidates(nodes: Sequence[Node], pod_request: PodRequest) -> list[list[Node]]:
-    """Each is in the order of its hosts. Raises if there is none."""
+    """Returns the groups of nodes that could be the pod, each in the order of its hosts. Raises if there is none."""
     slices: dict[str, list[Node]] = {}
     for node in sorted(nodes, key=lambda node: (node.slice, node.worker)):
         if node.slice:
@@ -105,7 +105,7 @@ def _whole(slices: Mapping[str, list[Node]]) -> list[list[Node]]:
 
 
 def runtime_variables(nodes: Sequence[Node], host: int, own: Mapping[str, str]) -> dict[str, str | None]:
-    """What takes the place of the metadata server. `own` are the host's variables; None removes one."""
+    """Returns the variables that replace the metadata server. `own` are the host's; a value of None removes one."""
     node = nodes[host]
     if len(nodes) < node.hosts_in_slice:
         alone = ("ACCELERATOR_TYPE", "WORKER_ID", "WORKER_HOSTNAMES", "HOST_BOUNDS", "TOPOLOGY")

@@ -1,9 +1,8 @@
-"""Makes accelerate train on our cores, in the same way on a TPU and in a rehearsal. It is not imported here.
+"""Makes accelerate train in the same way on a TPU and on virtual cores. It is not imported here.
 
-Makes accelerate see the end of a loader when the cell gets there, and not when the prefetching thread does.
-
-Left alone, `gather_for_metrics` keeps the samples that pad the last batch or cuts an earlier one, and cores
-that accumulate gradients disagree about when to reduce them.
+It also makes accelerate see the end of a loader when the cell gets there, and not when the prefetching thread does.
+Left alone, `gather_for_metrics` keeps the samples that pad the last batch or cuts an earlier one, and cores that
+accumulate gradients disagree about when to reduce them.
 """
 
 import contextlib
@@ -37,7 +36,7 @@ class _Unheard:
 
 
 class _PreparedPass:
-    """The prefetching thread reads from it, and accelerate asks it about the batch that the cell has."""
+    """Wraps one pass of a loader. The prefetching thread reads it, and accelerate asks it about the cell's batch."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -75,12 +74,15 @@ def in_step_with_the_cell(iterate: Callable[[Any], Iterator[Any]], wrapper: Any)
 
 
 def _as_on_a_tpu(is_available: Callable[..., bool], check_is_tpu: bool = False, *args: Any, **kwargs: Any) -> bool:
-    """Virtual cores then take the branches that accelerate has for a TPU alone."""
+    """Makes virtual cores take the branches that accelerate has for a TPU alone."""
     return is_available(check_is_tpu and not current().job.layout.virtual, *args, **kwargs)
 
 
 def _keeping_float32(assign: Callable[..., None], environment: Any, name: Any, value: Any) -> None:
-    """Taking a variable back afterwards would be too late for another core of the process, which may have read it."""
+    """Stops accelerate from setting the variables that turn all float32 into bfloat16.
+
+    Removing one afterwards would be too late for another core of the process, which may have read it.
+    """
     if name in _ALL_IN_BFLOAT16:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next(frame for frame in frames if not is_ours(frame.f_code.co_filename))
@@ -98,7 +100,7 @@ def _with_autocast(initialize: Callable[..., None], accelerator: Any, *args: Any
 
 
 def _launch_on_xla(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """accelerate takes its xmp.spawn path only where these say 'a TPU on Kaggle or Colab'."""
+    """Sets the variables that say 'a TPU on Kaggle or Colab', without which accelerate does not use xmp.spawn."""
     wanted = ["KAGGLE_FOR_ACCELERATE", "TPU_NAME"] if current().job.layout.virtual else ["KAGGLE_FOR_ACCELERATE"]
     added = [name for name in wanted if name not in os.environ]
     os.environ.update(dict.fromkeys(added, "tpu_magic"))
@@ -110,7 +112,7 @@ def _launch_on_xla(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def _with_equal_weights(prepare: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Two cores in one process draw from one generator, so the same seed gives them different weights."""
+    """Gives all cores core 0's weights. Two cores in a process share a generator, so one seed is not enough."""
     prepared = prepare(accelerator, model, *args, **kwargs)
     sharded = any("FullySharded" in type(module).__name__ for module in model.modules())
     on_device = all(parameter.is_xla for parameter in model.parameters())
@@ -121,7 +123,7 @@ def _with_equal_weights(prepare: Callable[..., Any], accelerator: Any, model: An
 
 
 def _unless_threaded(clear_environment: Callable[[], Any]) -> Any:
-    """It empties os.environ for a moment, under the feet of the other core."""
+    """Skips `clear_environment` where two cores share a process, since it empties os.environ for both."""
     return contextlib.nullcontext() if len(local_cores()) > 1 else clear_environment()
 
 

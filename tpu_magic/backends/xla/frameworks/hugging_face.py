@@ -30,7 +30,7 @@ _SETTINGS = re.compile(
 
 
 class _TrainerState:
-    """One core's call of `Trainer.train`, while there is one."""
+    """Holds the `TrainerResume` of one core's call of `Trainer.train`, while there is one."""
 
     def __init__(self, _: Core) -> None:
         self.trainer_resume: TrainerResume | None = None
@@ -41,11 +41,11 @@ def _trainer_resume() -> TrainerResume | None:
 
 
 def _described(trainer: Any) -> tuple[dict[str, Any], Any]:
-    """What it trains with, and for how long."""
+    """Returns the Trainer's settings and its length of training."""
     arguments = trainer.args
     settings = {name: value for name, value in vars(arguments).items() if _SETTINGS.fullmatch(name)}
     described = {name: getattr(trainer, name, None) for name in ("train_dataset", "data_collator", "compute_loss_func")}
-    # The Trainer makes its own only later, and has them still if it trains again.
+    # The Trainer makes its own optimizer only later, and still has it if it trains again.
     if not trainer.state.global_step:
         described |= settings_of({"optimizer": trainer.optimizer})
     return {**settings, **described, "Trainer": type(trainer)}, (arguments.num_train_epochs, arguments.max_steps)
@@ -82,7 +82,7 @@ def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -
 
 
 def _plan(plan: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Resumed from its last step, the Trainer would make one more."""
+    """Plans no epoch for a finished training. Resumed from its last step, the Trainer would make one more."""
     epochs, *rest, total = plan(*args, **kwargs)
     is_over = (trainer_resume := _trainer_resume()) and (
         trainer_resume.step >= total or trainer_resume.ended_with == total
@@ -133,13 +133,13 @@ def _shard(wrap_model: Callable[..., Any], trainer: Any, model: Any, *args: Any,
 
 
 def _autocast_if_sharded(usual: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """accelerate puts autocast around a model as it prepares it, and a sharded one is not prepared."""
+    """Applies autocast to a sharded model. accelerate does that as it prepares a model, and skips a sharded one."""
     is_sharded = getattr(trainer, "is_fsdp_xla_enabled", False)
     return trainer.accelerator.autocast() if is_sharded else usual(trainer, *args, **kwargs)
 
 
 def _without_wrappers(call: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """With FSDP's, no config would be saved, and peft would not find its own layers."""
+    """Makes the call without FSDP's wrappers. With them no config is saved, and peft cannot find its layers."""
     if not getattr(trainer, "is_fsdp_xla_v2_enabled", False):
         return call(trainer, *args, **kwargs)
     outer = trainer.model
@@ -164,7 +164,7 @@ def _without_fused_optimizer(finish: Callable[..., None], arguments: Any) -> Non
 
 
 def _unless_on_xla(kernelize: Callable[..., None], model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """A pretrained model looks for hub kernels at each train() and eval(), and that search raises on XLA."""
+    """Skips the search for hub kernels that a pretrained model makes at train() and eval(). It raises on XLA."""
     if not any(parameter.is_xla for parameter in model.parameters()):
         kernelize(model, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What it takes for frameworks, and for old notebooks, to run unchanged. None of them is imported here."""
+"""Installs the patches with which frameworks and old notebooks run unchanged. It imports no framework."""
 
 import functools
 import sys

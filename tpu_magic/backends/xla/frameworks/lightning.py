@@ -20,7 +20,7 @@ _UNREAD = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "d
 
 
 class _Callback:
-    """With Lightning's Callback as a second base, it follows one call of `fit` on one core."""
+    """Follows one call of `fit` on one core. `_fit` adds Lightning's Callback as a second base."""
 
     def __init__(self, trainer_resume: TrainerResume) -> None:
         self.trainer_resume, self.has_stopped = trainer_resume, False
@@ -33,7 +33,7 @@ class _Callback:
             current().expect_steps(self._total - trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        """Before the step, since a scheduler moves on after it."""
+        """Notes the learning rate before the step, since a scheduler moves on after it."""
         self._rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -111,7 +111,7 @@ def _load_state(load: Callable[[Any], None], connector: Any) -> None:
 
 
 def _in_the_epochs_order(process: Callable[..., Any], trainer: Any, *args: Any) -> Any:
-    """Lightning tells the sampler the epoch only once prefetching has begun, so a resume would shuffle as epoch 0."""
+    """Tells the sampler the epoch. Lightning does so after prefetching begins, so a resume would shuffle as epoch 0."""
     loader, loop = process(trainer, *args), trainer.fit_loop
     sys.modules[type(loop).__module__]._set_sampler_epoch(loader, loop.epoch_progress.current.processed)
     return loader
@@ -126,7 +126,7 @@ def _with_the_cores_there_are(parse: Callable[[Any], Any], devices: Any) -> Any:
 
 
 def _from_trained_copy(collect: Callable[..., Any], launcher: Any, trainer: Any, results: Any) -> Any:
-    """With two cores a process, Lightning trains a copy of the trainer, and would save the untrained original."""
+    """Collects from the trained copy. With two cores a process, Lightning would save the untrained original."""
     launcher._strategy = trainer.strategy
     return collect(launcher, trainer, results)
 

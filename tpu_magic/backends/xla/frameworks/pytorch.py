@@ -1,4 +1,4 @@
-"""Parts of torch that know every device but XLA: activation checkpointing, attention under autocast, and norms."""
+"""Mends the parts of torch that go wrong on XLA: activation checkpointing, attention under autocast, and norms."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def install() -> None:
 
 
 def _device_module() -> ModuleType:
-    """What torch.utils.checkpoint needs to give a second forward pass the first one's dropout."""
+    """Builds the `torch.xla` that torch.utils.checkpoint needs to repeat the first forward pass's dropout."""
     module = ModuleType("torch.xla")
     vars(module).update(
         _initialized=True,
@@ -39,7 +39,7 @@ def _device_module() -> ModuleType:
 
 
 def _checkpoint(checkpoint: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without a barrier, XLA sees that the second pass repeats the first, and keeps the activations after all."""
+    """Adds a barrier. Without it, XLA sees that the second pass repeats the first, and keeps the activations."""
     output = checkpoint(function, *args, **kwargs)
     if torch.compiler.is_compiling():
         return output
@@ -68,7 +68,7 @@ def _attend(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _normalize(count_of: Callable[[Any], int], normalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """XLA updates `running_var` with the biased variance, and PyTorch with the unbiased one."""
+    """Corrects `running_var`, which XLA updates with the biased variance, and PyTorch with the unbiased one."""
     if (
         kwargs
         or len(args) < 6

@@ -1,9 +1,8 @@
-"""Follows each core's calls of collectives, for the ledger.
+"""Enters each core's collectives in its collective log, at the moment when they are sent to the device.
 
-Works out when a core's device runs the collectives that its host has traced, and enters them in the ledger.
-
-A token chains all collectives since the last sync, so any graph runs the first so many of them. A read runs
-those that its value needs, and leaves them pending: the next read, or the sync, runs them again.
+Execution is lazy, so a call only traces a collective, and the stack of a waiting core does not point at it. A token
+chains all collectives since the last sync, so any graph runs the first so many of them. A read runs those that its
+value needs, and leaves them pending: the next read, or the sync, runs them again.
 """
 
 import re
@@ -45,14 +44,14 @@ implementations: dict[str, Callable[..., Any]] = {}
 
 
 class Executions:
-    """One core's."""
+    """Tracks the collectives that one core has traced since its last sync, and works out when its device runs them."""
 
     # False where virtual cores compute each collective as it is called.
     are_lazy = True
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        # Since the last sync: each call's id, or None for one that is not for the ledger, and one of its results.
+        # Since the last sync: each call's id, or None for one that is not logged, and one of its results.
         self._traced: list[int | None] = []
         self._results: list[Any] = []
         # How many of them a read has run, and how many the optimizer's last step has taken in.
@@ -60,7 +59,7 @@ class Executions:
         self._reads: list[tuple[weakref.ref[Any], int, Frame | None]] = []
         self._needs: dict[tuple[Any, ...], int] = {}
         self._told: set[tuple[Frame | None, bool]] = set()
-        # That of virtual cores. Alive at a sync, it would keep unused collectives in the graph.
+        # The token that orders a virtual core's collectives. Alive at a sync, it would keep unused ones in the graph.
         self.token: Any = None
         # Whether the all-reduces since the last sync pin their layout. XLA refuses a graph that has both kinds.
         self.pins_layout: bool | None = None
@@ -73,18 +72,18 @@ class Executions:
         self._before_step = len(self._traced)
 
     def runs_collectives(self, pending: list[Any]) -> bool:
-        """Whether reading them would."""
+        """Returns whether reading these tensors would run a collective."""
         return bool(self._traced and _NODE.search(native._get_xla_tensors_text(pending)))
 
     def has_traced(self) -> bool:
         return bool(self._traced)
 
     def last_pending_result(self) -> list[Any]:
-        """While that is held, a sync runs all collectives up to it, whichever of them this core still uses."""
+        """Returns the last pending result. While it is held, a sync runs all collectives up to it, used or not."""
         return pending_among(self._results)[-1:]
 
     def before_read(self, pending: list[Any]) -> bool:
-        """Whether the read runs collectives."""
+        """Logs the collectives that reading these tensors runs, and returns whether there are any."""
         if not self._traced or not (count := self._needed_by(pending)):
             return False
         site = self._core.caller()
@@ -94,7 +93,7 @@ class Executions:
         return True
 
     def _needed_by(self, pending: list[Any]) -> int:
-        """The text of a large graph takes long to make, and a loop's reads repeat."""
+        """Returns how many collectives the tensors need. It caches that, since a large graph's text is slow to make."""
         frame = user_frame(sys._getframe())
         place = frame and (frame.f_code, frame.f_lasti)
         key = (place, len(self._reads), len(pending), pending[0].shape, self._before_step, *self._traced)
@@ -190,7 +189,10 @@ def _watch(name: str) -> Callable[..., Any]:
 
 
 def pins_layout() -> bool:
-    """For an all-reduce of ours: as the others in its graph. DDP's do not pin, and torch_xla's default does."""
+    """Returns whether our all-reduce must pin its layout, like the others in its graph.
+
+    DDP's do not pin, and torch_xla's default does.
+    """
     return current().state(Executions).pins_layout is not False
 
 
@@ -204,13 +206,13 @@ def _note_pinning(core: Core, is_pinned: bool) -> None:
 
 @torch.compiler.assume_constant_result
 def _note_compiled_reduction() -> bool:
-    """torch.compile calls this as it traces. What it has compiled runs no hook."""
+    """Notes a reduction while torch.compile traces it, since compiled code runs no hook."""
     Replicas.has_compiled_reduction = True
     return True
 
 
 def _run_now(core: Core, call: int | None) -> None:
-    """Such a call begins with a sync."""
+    """Logs a collective that runs at once. Such a call begins with a sync."""
     core.state(Executions).before_sync()
     if call is not None:
         core.count_execution(call)
@@ -221,7 +223,7 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyw
 
 
 def _signature(value: Any) -> tuple[Any, ...]:
-    """Of a list only the ends: the shapes of all gradients would cost more than the rest of the hooks."""
+    """Describes a collective's input. Of a list it takes only the ends, since all shapes would cost too much time."""
     if type(value) in (list, tuple) and value:
         return "of", len(value), "tensors, from", getattr(value[0], "shape", ""), "to", getattr(value[-1], "shape", "")
     return ("of", value.dtype, value.shape) if isinstance(value, torch.Tensor) else ()

@@ -20,7 +20,7 @@ def install() -> None:
 
 
 class _DevicePass:
-    """One pass of a ParallelLoader. Its first batch is fetched on the core's thread, and shows who may fetch the rest.
+    """Holds one pass of a ParallelLoader. The core's thread fetches the first batch, which shows who may fetch more.
 
     The prefetching thread shares the host's random state with the core, so it cannot serve a dataset that draws.
     """
@@ -45,7 +45,7 @@ class _DevicePass:
         return batch
 
     def __iter__(self) -> Iterator[Any]:
-        """torch_xla's thread only prints an exception, and the epoch then ends early."""
+        """Yields the batches, and keeps any exception. torch_xla's thread would only print it, and end the epoch."""
         try:
             while (batch := self.fetch()) is not None:
                 yield batch

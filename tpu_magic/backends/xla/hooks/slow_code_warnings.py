@@ -12,7 +12,7 @@ from tpu_magic.transfer.models import parameters_of
 from tpu_magic.worker.checks.training_warnings import REPEATS, StepAdvisor
 from tpu_magic.worker.core import Core
 
-# Of the latest reads that one line has made, so many.
+# A line gets a warning once 12 of its latest 24 reads have compiled.
 _READ_WINDOW, _COMPILING_READS = 24, 12
 # A loop that syncs every few steps on purpose stays well below this.
 _STEPS_WITHOUT_SYNC = 32
@@ -20,14 +20,14 @@ _EARLY_SYNCS, _THEN_EVERY = 40, 50
 
 
 class _EarlierFallbacks(dict[str, int]):
-    """XLA's counts when the last cell on a kept core ended."""
+    """Holds XLA's fallback counts from when the last cell on a kept core ended."""
 
     def __init__(self, _: Core) -> None:
         super().__init__()
 
 
 class Advisor(StepAdvisor):
-    """One core's. The hooks tell it of each step, sync and read."""
+    """Warns about one core's slow code. The hooks tell it of each step, sync and read."""
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
@@ -66,7 +66,7 @@ class Advisor(StepAdvisor):
             self.check_fallbacks()
 
     def after_early_read(self) -> None:
-        """Code such as `generate` never syncs, and its graphs are cut by reads."""
+        """Warns about a line whose reads keep compiling. Code such as `generate` never syncs; reads cut its graphs."""
         if "recompilation" in self._given or not (frame := user_frame(sys._getframe())):
             return
         before, self._compiles_at_read = max(self._compiles, self._compiles_at_read), counter("UncachedCompile")
@@ -77,7 +77,7 @@ class Advisor(StepAdvisor):
             self._warn("recompilation", message + "shapes, or the graph, keep changing.", self._core.caller())
 
     def before_early_read(self, caller: FrameType) -> None:
-        """Of a pending value, by the user's own code."""
+        """Warns if the user's code reads a pending value on the same line at every step."""
         if "host-sync" in self._given:
             return
         site, step = (caller.f_code.co_filename, caller.f_lineno), self._core.slot[c.STEPS]
@@ -104,7 +104,7 @@ class Advisor(StepAdvisor):
 
 
 class _FallbackFinder:
-    """XLA only counts fallbacks, so this follows the user's lines for a few steps to see where a count moves."""
+    """Finds the line of a CPU fallback. XLA only counts them, so this traces a few steps to see where a count moves."""
 
     def __init__(self, core: Core, since: int) -> None:
         self._core, self.since = core, since

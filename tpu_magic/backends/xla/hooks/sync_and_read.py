@@ -1,6 +1,7 @@
 """Follows the places where a core launches a graph or waits for its device: syncs and reads.
 
-Reads values to plot from another thread, with no effect on the core's graphs or on its errors.
+It also reads the values to plot, such as the loss. Each is held until the step's own sync and then read by another
+thread, so that there is no extra graph, and no wait in the training thread.
 """
 
 import contextlib
@@ -34,14 +35,17 @@ _REAL = (torch.Tensor, torch.nn.Parameter)
 
 
 class Fetcher:
-    """One core's. torch_xla raises a failed launch once, in whichever thread next takes the device's lock."""
+    """Reads one core's computed values from another thread, and hands any error back to the core.
+
+    torch_xla raises a failed graph's error once, in whichever thread next takes the device's lock.
+    """
 
     def __init__(self, _: Core) -> None:
         self._taking_the_lock = threading.Lock()
         self._error: Exception | None = None
 
     def raise_what_it_took(self) -> None:
-        """Before the core uses the device. After a failed launch its buffers are empty, and that would crash."""
+        """Raises the error that a fetch has met. Call it before using the device, whose empty buffers would crash."""
         with self._taking_the_lock:
             error, self._error = self._error, None
         if error:
@@ -72,7 +76,7 @@ class Fetcher:
 
 
 def freeze(tensor: Any) -> Any:
-    """A second tensor on a computed one's buffer, which changes in place do not reach. A clone would be a node."""
+    """Returns a second tensor on a computed one's buffer, safe from changes in place. A clone would be a graph node."""
     if xr.is_spmd():  # there it would crash while the launch is under way
         unwatched.sync_multi([tensor], [], wait=False, sync_xla_data=False)
     with contextlib.suppress(RuntimeError):  # older releases, while the launch is under way

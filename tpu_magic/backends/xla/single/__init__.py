@@ -1,7 +1,13 @@
-"""Mode single on torch_xla: code for one GPU runs once, in the job's process, and uses all chips through SPMD.
+"""Runs code for one GPU on all chips. This is mode single on torch_xla, and it runs in the job process.
 
-`splitting` marks each batch as split by rows, and XLA's partitioner divides the work and adds the collectives.
-`attention` and `norms` write the layers that it could not divide in another way, and `reading` joins the rows again for
-the host. `graphs` ends the lazy graph where an expert would write a sync. `program` starts the mode, and hooks it into
-torch. `worker/cuda` makes `cuda` mean the TPU, here as in every other mode.
+The cell runs once, under SPMD, and only its batches are marked as split. So metrics, norms, random numbers and files
+are those of one device, and a wrong mark costs only time.
+
+`splitting.py` marks each batch as split by rows, and XLA's partitioner divides the work and adds the collectives.
+`attention.py` and `norms.py` compute from other operations the layers for which the partitioned program had each chip
+gather the whole batch. A TPU's compiler may do better, but that has not been checked. `reading.py` joins the rows again
+for the host, and `graphs.py` ends the lazy graph where an expert would write a sync. `worker/cuda/` makes `cuda` mean
+the TPU, here as in every other mode.
+
+Start with `program.py`, which starts the mode and hooks it into torch.
 """

@@ -42,7 +42,7 @@ def _multi_head_attention(attend: Callable[..., Any], *args: Any, **kwargs: Any)
 
 
 def _is_usual(call: Any) -> bool:
-    """All else goes to torch, which also has the messages for wrong shapes."""
+    """Returns whether we can compute this call. All else goes to torch, which has the messages for wrong shapes."""
     inputs = call.query, call.key, call.value
     if call.add_zero_attn or any(getattr(call, name) is not None for name in _RARE_OPTIONS):
         return False
@@ -63,7 +63,7 @@ def _is_usual(call: Any) -> bool:
 
 
 def _additive_mask(call: Any) -> Any:
-    """For scores of the shape [rows, heads, targets, sources], or None."""
+    """Returns the mask to add to scores of the shape [rows, heads, targets, sources], or None."""
     mask, padding, parts = call.attn_mask, call.key_padding_mask, []
     if mask is not None:
         parts.append(mask.unflatten(0, (-1, call.num_heads)) if mask.dim() == 3 else mask)

@@ -15,7 +15,7 @@ from tpu_magic.worker.training.prefetch import Prefetcher
 
 
 class Graphs:
-    """The job's, for one cell."""
+    """Decides where the graphs of one cell end."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -24,7 +24,7 @@ class Graphs:
         self._evaluated: set[int] = set()
 
     def _end(self) -> bool:
-        """Only on the cell's thread: another one would cut its graphs at random."""
+        """Ends the graph and returns True, but only on the cell's thread: another would cut graphs at random."""
         if not self._core.is_own_thread() or self._core.slot[c.STAGE] != c.Stage.RUNNING:
             return False
         # A sync reseeds the device. Dropout that is repeated for a backward pass must not depend on where graphs end.
@@ -38,7 +38,7 @@ class Graphs:
         self._evaluated.clear()
 
     def mark_as_due(self) -> None:
-        """Is called after a step, and after a backward pass."""
+        """Lets the graph end at the next chance. It is called after a step, and after a backward pass."""
         self._is_due = True
 
     def before_backward(self) -> None:
@@ -56,7 +56,7 @@ class Graphs:
             self._evaluated.add(id(model))
 
     def before_read(self, *, is_pending: bool) -> bool:
-        """Reading a pending value would compute it now, and again with the rest of the graph."""
+        """Ends the graph before a pending value is read, or it would be computed twice. Returns whether it did."""
         if has_ended := is_pending and self._end():
             self._core.lasting_state(Prefetcher).load_ahead()
         return has_ended

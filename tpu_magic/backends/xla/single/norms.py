@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _on_the_device(own: Callable[..., Any], arguments: int) -> Callable[..., Any]:
-    """For the calls that torch.nn.functional makes. `own` gives None for what torch should handle, or refuse."""
+    """Wraps a norm so that `own` computes torch.nn.functional's calls. `own` returns None to leave one to torch."""
 
     def normalize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_usual = not kwargs and len(args) == arguments and args[0].is_xla and args[0].is_floating_point()
@@ -40,7 +40,7 @@ def _precise(x: Any) -> Any:
 
 
 def _standardized(x: Any, axes: list[int], eps: float) -> tuple[Any, Any, Any]:
-    """With the mean and the biased variance."""
+    """Returns the standardized tensor, its mean and its biased variance."""
     mean = x.mean(axes, keepdim=True)
     centred = x - mean
     variance = (centred * centred).mean(axes, keepdim=True)
@@ -87,7 +87,7 @@ def _instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, _: Any, __
 
 
 def _as_on_a_gpu(output: Any, x: Any) -> Any:
-    """Autocast leaves these norms in float32."""
+    """Gives the output the type that it would have on a GPU, where autocast leaves these norms in float32."""
     return output if torch.is_autocast_enabled("xla") else output.to(x.dtype)
 
 

@@ -20,7 +20,7 @@ _SPLIT_RANDOM_BITS = "--xla_tpu_spmd_rng_bit_generator_unsafe"
 
 
 class _Calls(threading.local):
-    """How many models the thread is inside."""
+    """Counts how many models the thread is inside."""
 
     depth = 0
 
@@ -33,7 +33,7 @@ def libtpu_flags(inherited: str) -> str:
 
 
 def install(core: Core) -> None:
-    """In the job's process alone, so that no other mode pays for these hooks."""
+    """Installs the mode's hooks in the job process alone, so that no other mode pays for them."""
     if not core.job.layout.virtual and core.job.layout.cores > 1:
         os.environ["LIBTPU_INIT_ARGS"] = libtpu_flags(os.environ.get("LIBTPU_INIT_ARGS", ""))
     wrap("torch:nn.Module.__call__", _call, Feature.GPU_CODE)
@@ -70,7 +70,7 @@ def _call(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _before_the_outermost_call(core: Core, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A model or a batch that is on the host comes from an earlier cell, or from a file."""
+    """Moves a model or batch that an earlier cell or a file left on the host, and marks the batch as split."""
     weight, inputs = next(model.parameters(), None), tensors_in((args, kwargs))
     if weight is None or not (weight.is_xla or any(tensor.is_xla for tensor in inputs)):
         return args, kwargs

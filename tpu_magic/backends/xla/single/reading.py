@@ -12,7 +12,7 @@ def is_split(tensor: Any) -> bool:
 
 
 class Joined(torch.autograd.Function):
-    """A computed tensor, all of whose shards are on this host, as one tensor on the CPU."""
+    """Joins a computed tensor, all of whose shards are on this host, into one tensor on the CPU."""
 
     @staticmethod
     def forward(context: Any, tensor: Any) -> Any:

@@ -20,19 +20,19 @@ _WHOLE = ("", "{replicated}", "{unknown}")
 
 @functools.cache
 def _sharding(chips: int, parts: int, rank: int, axis: int) -> Any:
-    """With fewer parts than chips, several chips compute each part."""
+    """Returns the sharding that cuts `axis` into `parts`. With fewer parts than chips, several compute each part."""
     mesh = xs.Mesh(list(range(chips)), (parts, chips // parts) if parts < chips else (chips,))
     return mesh.get_op_sharding(tuple(0 if at == axis else None for at in range(rank)))
 
 
 def _is_data(tensor: Any) -> bool:
-    """A vector of floats is one sample's features, and a vector of integers is a batch of ids."""
+    """Returns whether it may be a batch. A vector of floats is one sample, and one of integers is a batch of ids."""
     is_plain = type(tensor) is torch.Tensor and tensor.is_xla and not (tensor.is_leaf and tensor.requires_grad)
     return is_plain and tensor.dim() >= (2 if tensor.is_floating_point() else 1)
 
 
 class BatchSplitter:
-    """The job's, for one cell."""
+    """Splits the batches of one cell over the chips, and tells the user if that did not work."""
 
     def __init__(self, core: Core) -> None:
         self._core, self._chips = core, core.job.layout.cores
@@ -40,16 +40,17 @@ class BatchSplitter:
         self._has_split = False
         # Whether a batch has been trained on, and the rows of the largest such one.
         self._usual = (False, 0)
-        # Of the latest batch.
+        # The rows and the batch axis of the latest batch.
         self._rows = self._batch_axis = 0
         self._steps_on_whole_batches = 0
-        # While a model moves: a buffer may have as many rows as a batch.
+        # True while a model moves, since a buffer may have as many rows as a batch.
         self.is_paused = False
 
     def _split(self, tensor: Any, axis: int) -> None:
         if self._chips == 1 or (rows := tensor.shape[axis]) < 2:
             return
-        # Only equal parts: with others, the partitioner aborts at any scatter, such as an embedding's gradient.
+        # The parts must be equal. Otherwise the partitioner aborts at any scatter with int64 indexes, such as an
+        # embedding's gradient, and cannot split a merged batch and time axis.
         if (parts := math.gcd(rows, self._chips)) > 1 and native._get_xla_sharding_spec(tensor) in _WHOLE:
             native._xla_mark_sharding(tensor, _sharding(self._chips, parts, tensor.dim(), axis))
         self._has_split, self._rows, self._batch_axis = True, rows, axis
@@ -57,13 +58,13 @@ class BatchSplitter:
         self._core.slot[c.SPLIT_ROWS] = self._usual[1]
 
     def uploaded(self, tensor: Any) -> None:
-        """A loader's batch is split at once, so that each chip is sent only its own rows."""
+        """Splits a loader's batch at once, so that each chip is sent only its own rows."""
         if type(tensor) is torch.Tensor and tensor.dim() and len(tensor) == self._core.slot[c.BATCH_SIZE]:
             if self._core.slot[c.STAGE] == c.Stage.RUNNING and not self.is_paused:
                 self._split(tensor, 0)
 
     def before_call(self, model: Any, inputs: Any) -> None:
-        """Of a model that no other has called. Its first input says how many rows there are."""
+        """Splits the inputs of the outermost model. Its first input says how many rows there are."""
         if self._chips > 1 and (tensors := list(filter(_is_data, tensors_in(inputs)))):
             axis = self._axis(model, tensors[0])
             for tensor in tensors:
@@ -71,13 +72,13 @@ class BatchSplitter:
                     self._split(tensor, axis)
 
     def before_sequence_layer(self, layer: Any, inputs: Any) -> None:
-        """Only this layer knows for certain where the batch is."""
+        """Splits the input of a time-first layer, since only the layer knows for certain where the batch is."""
         if not layer.batch_first and inputs and isinstance(inputs[0], torch.Tensor) and _is_data(inputs[0]):
             if inputs[0].dim() == 3:
                 self._split(inputs[0], 1)
 
     def is_time_first(self, tensor: Any) -> bool:
-        """Whether it seems to have the shape [time, batch, features]."""
+        """Returns whether the tensor seems to have the shape [time, batch, features]."""
         if tensor.dim() != 3 or tensor.shape[1] != self._rows:
             return False
         return len(tensor) != self._rows or self._batch_axis == 1

@@ -1,4 +1,4 @@
-"""torch_xla's native collectives, for virtual cores. The signatures are torch_xla's, and its Python calls them.
+"""Replaces torch_xla's native collectives on virtual cores. They keep its signatures, since its Python calls them.
 
 XLA's own would stay inside each process and give a local answer, so those without a version here raise.
 """
@@ -70,7 +70,7 @@ def _run(kind: str, tensors: Sequence[Any], groups: Groups, shards: int | None =
 
 
 def _replace(targets: Sequence[Any], results: list[Any], token: Any = None) -> Any:
-    """As torch_xla does: whatever shape a target had, and unseen by autograd."""
+    """Puts the results into the targets as torch_xla does: whatever shape a target had, and unseen by autograd."""
     for target, result in zip(targets, results, strict=True):
         if (target.shape, target.dtype) == (result.shape, result.dtype):
             target.data.copy_(result)
@@ -104,7 +104,7 @@ def _permute(tensor: Any, pairs: Sequence[Sequence[int]]) -> Any:
 
 
 def _rendezvous(payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None) -> list[bytes]:
-    """torch_xla's version would work too, at the price of a compile for each length of payload."""
+    """Swaps the cores' payloads. torch_xla's version would work too, but compiles for each length of payload."""
     core = current()
     assert core.exchange
     if ordinals and len(ordinals) != core.world_size:

@@ -1,7 +1,4 @@
-"""Runs a collective between virtual cores: as a node of the lazy graph, as on a TPU, or failing that at once.
-
-What each collective between virtual cores computes.
-"""
+"""Computes a collective between virtual cores: as a node of the lazy graph, as on a TPU, or failing that at once."""
 
 import functools
 import os
@@ -35,23 +32,23 @@ _REDUCTIONS = {
 
 @dataclass(frozen=True)
 class Operation:
-    """One core's part in a collective. Of the members' copies of a tensor, it makes this core's result."""
+    """Describes one core's part in a collective, and computes its result from the group's copies of a tensor."""
 
     kind: str
-    # Ranks, and this core's place among them.
+    # The group's ranks, and this core's place among them.
     members: tuple[int, ...]
     place: int
     reduction: str | None = None
     scale: float = 1
-    # The dimension along which each copy is cut into a shard for each member.
+    # The dimension along which each copy is cut into a shard for each core.
     split: int | None = None
     # The dimension along which the copies, or their shards, are joined.
     join: int | None = None
-    # With neither `reduction` nor `join`: the member whose copy is the result, or None for zeros.
+    # With neither `reduction` nor `join`: the place of the core whose copy is the result, or None for zeros.
     source: int | None = None
 
     def result_shape(self, tensor: Any) -> list[int]:
-        """Raises for what cannot be computed, while the line at fault is still running."""
+        """Returns the result's shape. It raises for what cannot be computed, while the line at fault still runs."""
         if self.reduction not in (None, *_REDUCTIONS):
             raise ValueError(f"unknown reduction {self.reduction!r}; use one of {', '.join(_REDUCTIONS)}")
         if self.reduction in ("and", "or") and (tensor.is_floating_point() or tensor.is_complex()):
@@ -67,7 +64,7 @@ class Operation:
         return shape
 
     def describe(self, tensors: Sequence[Any]) -> str:
-        """Equal on all members whose calls fit together."""
+        """Returns a description that is equal on all cores whose calls fit together."""
         shapes = ", ".join(f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}" for tensor in tensors)
         return f"{self.kind} ({self.reduction}) of {shapes}" if self.reduction else f"{self.kind} of {shapes}"
 
@@ -77,7 +74,7 @@ class Operation:
         if self.join is not None:
             return torch.cat(torch.atleast_1d(copies), self.join)
         if self.reduction:
-            # In the members' order, so that all cores get the very same bits.
+            # They are reduced in the group's order, so that all cores get the very same bits.
             total = functools.reduce(_REDUCTIONS[self.reduction], copies)
             return total if self.scale == 1 else (total * self.scale).to(total.dtype)
         return torch.zeros_like(copies[0]) if self.source is None else copies[self.source]
@@ -94,7 +91,7 @@ _numbering = threading.Lock()
 
 
 class VirtualDevice:
-    """One core's."""
+    """Runs one virtual core's collectives, and limits how many graphs it has queued."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -169,12 +166,15 @@ def _like(model: Any, raw: Any) -> Any:
 
 
 def chip_of(process: int, processes: int) -> int:
-    """Ranks follow the chips, and on a TPU those are not in the order of the processes. It is its own inverse."""
+    """Returns a process's chip, or the reverse. On a TPU, ranks follow the chips and not the processes' order."""
     return processes - 1 - process
 
 
 def go_lazy(exchange: AnyExchange) -> bool:
-    """Whether this build allows it. `exchange` is the devices' own: a host may be many steps further on."""
+    """Makes collectives nodes of the graph, and returns whether this build of torch_xla allows that.
+
+    `exchange` is the devices' own, since a host may be many steps further on.
+    """
 
     def execute(inputs: list[Any], outputs: list[Any]) -> None:
         try:

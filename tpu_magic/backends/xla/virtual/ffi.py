@@ -27,13 +27,13 @@ _DTYPES = {
 }
 # Every function of the interface takes one struct, and returns an error or NULL.
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-# XLA has only their addresses.
+# This keeps the handlers alive, since XLA has only their addresses.
 _handlers: list[Any] = []
 
 
 @functools.cache
 def find_api() -> int | None:
-    """The address of the interface's table. Its getter is not exported, so a stripped build has none."""
+    """Returns the address of the interface's table, or None. Its getter is not exported, so it needs the symbols."""
     # Another release may lay the structs out otherwise, and the core would then crash.
     if not any(metadata.version("torch_xla") in build.torch_xla for build in BUILDS):
         return None
@@ -60,7 +60,7 @@ def _symbol_offsets(library: str, wanted: tuple[str, ...]) -> dict[str, int]:
 
 
 def register(target: str, function: Callable[[list[Any], list[Any]], None]) -> bool:
-    """Whether XLA will now call `function(inputs, outputs)`, with CPU tensors, on a thread of its own."""
+    """Has XLA call `function(inputs, outputs)` with CPU tensors, on its own thread. Returns whether that worked."""
     if not (api := find_api()):
         return False
 

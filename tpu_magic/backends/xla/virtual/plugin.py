@@ -1,4 +1,4 @@
-"""Virtual cores: makes the real xmp.spawn start P processes of T threads on the CPU. Not loaded on a TPU."""
+"""Makes the real xmp.spawn start virtual cores, as processes and threads on the CPU. It is not loaded on a TPU."""
 
 import os
 
@@ -15,7 +15,7 @@ _EAGER = (
     "Collectives were computed at once, since {}. So this rehearsal cannot show the hangs that come from a TPU's "
     "lazy ones, such as a value that is read or saved on one core alone, nor collectives inside a full graph."
 )
-# In the launcher, so that no core has to search for it.
+# This runs in the launcher, so that no core has to search for it.
 ffi.find_api()
 
 
@@ -33,7 +33,7 @@ class _VirtualChips(plugins.DevicePlugin):
         pass
 
     def configure_multiprocess(self, local_rank: int, local_world_size: int) -> None:
-        """In each process, before its runtime starts. That runtime will know only its own devices."""
+        """Sets up one process before its runtime starts. That runtime will know only its own devices."""
         layout = self._layout
         process, processes = self._host * layout.processes + local_rank, layout.processes * layout.hosts
         first = chip_of(process, processes) * layout.threads
@@ -60,7 +60,7 @@ def _connect(exchange: AnyExchange) -> None:
 
 
 def plug_in(job: Job, exchange: AnyExchange) -> None:
-    """`exchange` is for the devices alone."""
+    """Registers the virtual chips with torch_xla. `exchange` is for the devices alone."""
     plugins.register_plugin("CPU", _VirtualChips(job, exchange))
     # torch_xla ignores plugins for the CPU.
     wrap("torch_xla.experimental.plugins:using_dynamic_plugins", lambda _: True, Feature.TRAINING)
