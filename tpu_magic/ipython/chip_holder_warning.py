@@ -16,7 +16,7 @@ _USES_THE_DEVICE = re.compile(
 
 
 def guess_taker(history: list[str]) -> str:
-    """For chips that were taken before we watched."""
+    """Guesses from the cells' code which one took the chips, if that happened before `ChipWatch` started."""
     for number, cell in enumerate(history):
         if match := _USES_THE_DEVICE.search(cell):
             return f"Cell {number} probably took the chips: `{match[0].strip()[:100]}`."
@@ -24,7 +24,7 @@ def guess_taker(history: list[str]) -> str:
 
 
 class ChipWatch:
-    """Looks after each cell whether the kernel has taken the chips."""
+    """Checks, after each cell, whether the kernel has taken the chips."""
 
     def __init__(self, shell: Any, session: Session) -> None:
         self._shell, self._session = shell, session

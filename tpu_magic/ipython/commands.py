@@ -1,4 +1,4 @@
-"""What each magic does."""
+"""Carries out the magics, by handing their work to `setup/` and `run/`."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ from tpu_magic.views.widget import is_attended, screen_for
 
 
 class MagicCommands:
-    """What each magic does, once its flags are parsed."""
+    """Does what each magic asks, once its flags are parsed, and owns the hooks into one shell."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -135,7 +135,7 @@ class MagicCommands:
 
     @contextlib.contextmanager
     def frontend(self) -> Iterator[Frontend]:
-        """For one run or map, once the session is set up."""
+        """Reserves the session for one run or map, sets it up if need be, and yields the notebook's `Frontend`."""
         with self._session.exclusively(RunError):
             if not self._session.is_set_up:
                 self._setup(self._session.implied_setup())

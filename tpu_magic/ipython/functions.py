@@ -1,4 +1,4 @@
-"""`tpu_magic.call` and `tpu_magic.map`, in a notebook or in a plain program."""
+"""Carries out `tpu_magic.call` and `tpu_magic.map`, in a notebook or in a plain program."""
 
 import contextlib
 import sys

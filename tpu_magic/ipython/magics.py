@@ -1,4 +1,4 @@
-"""The magics: they parse their flags, and hand over. Loading them imports next to nothing."""
+"""Defines the magics, which parse their flags and call `commands.py`. Loading them imports next to nothing."""
 
 import contextlib
 import traceback
@@ -23,7 +23,7 @@ _RESET = flags.built("%tpu_reset", flags.add_reset_flags)
 
 
 def _documented(parser: Parser) -> Callable[[Any], Any]:
-    """`%magic?` shows the docstring, so the flags go into it."""
+    """Adds the parser's flags to a magic's docstring, which `%magic?` shows."""
 
     def decorate(magic: Any) -> Any:
         summary = "\n".join(line.strip() for line in (magic.__doc__ or "").splitlines())
@@ -34,7 +34,7 @@ def _documented(parser: Parser) -> Callable[[Any], Any]:
 
 
 def _let_go(error: BaseException | None) -> None:
-    """IPython keeps the last traceback, and through our frames the cell's data, which `del` could then not free."""
+    """Clears our frames in the error's traceback. IPython keeps that, and `del` could not free the cell's data."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -128,7 +128,7 @@ def register(shell: Any) -> None:
 
 
 def commands_of(shell: Any) -> Any:
-    """It loads the extension if that has not been done."""
+    """Returns the shell's `MagicCommands`, and loads the extension if that has not been done."""
     if TpuMagics.__name__ not in shell.magics_manager.registry:
         shell.extension_manager.load_extension("tpu_magic")
     return shell.magics_manager.registry[TpuMagics.__name__].load()

@@ -1,8 +1,4 @@
-"""The shell's namespace and cells, as a run sees them.
-
-Gives a cell the variables of the function that runs it, as `run_cell_magic` does not.
-Keeps our frames out of what IPython shows for a mistake in a cell.
-"""
+"""Reads what a run needs from the shell, and keeps our frames out of what IPython shows for a cell's syntax error."""
 
 import os
 import re
@@ -26,12 +22,15 @@ def notebook_of(shell: Any) -> Notebook:
 
 
 def notebook_path(shell: Any) -> str:
-    """VS Code and Jupyter's server tell it. Colab and Kaggle do not, and have one notebook a machine."""
+    """Returns the path that VS Code or Jupyter tells, or "". Colab and Kaggle have one notebook a machine anyway."""
     return str(shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME", ""))
 
 
 def callers_scope(shell: Any, line: str) -> tuple[str, dict[str, Any]]:
-    """The magic's line with `{name}` and `$name` filled in, and the local variables of the code that ran it."""
+    """Returns the magic's line with `{name}` and `$name` filled in, and the locals of the function that ran it.
+
+    `run_cell_magic` does not pass those on, so they are read from the stack.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][1:]  # holding its own would be a cycle
     depth = next((at + 2 for at, frame in enumerate(frames[:-1]) if frame.f_code.co_name == "run_cell_magic"), None)
     caller = frames[depth - 1] if depth else None
@@ -45,7 +44,7 @@ def callers_scope(shell: Any, line: str) -> tuple[str, dict[str, Any]]:
 def _show_syntax_error(
     show: Callable[..., None], shell: Any, filename: str | None = None, running_compiled_code: bool = False
 ) -> None:
-    """IPython asks any other exception how it wants to be shown."""
+    """Shows a cell's syntax error without our frames. IPython asks only other exceptions how to show them."""
     is_ours = ", tpu_train " in (getattr(sys.exc_info()[1], "filename", None) or "")
     show(shell, filename, running_compiled_code and not is_ours)
 

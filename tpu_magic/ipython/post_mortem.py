@@ -12,6 +12,7 @@ from tpu_magic.views.screen import PlainScreen
 
 
 def heeding_pdb(shell: Any, options: RunOptions) -> RunOptions:
+    """Returns the options with `--pdb` added if the shell has `%pdb on`."""
     return replace(options, pdb=True) if shell and shell.call_pdb else options
 
 

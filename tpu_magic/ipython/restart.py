@@ -24,7 +24,10 @@ class KernelRestarting(Exception):
 
 
 def _variables_file(shell: Any) -> Path | None:
-    """A restart keeps the connection file's name, so another notebook in this folder has another."""
+    """Returns the file for the saved variables, or None outside a Jupyter kernel.
+
+    It is named after the connection file, whose name a restart keeps and no other notebook has.
+    """
     connection = getattr(getattr(getattr(shell, "kernel", None), "parent", None), "connection_file", None)
     if not connection:
         return None
@@ -34,7 +37,7 @@ def _variables_file(shell: Any) -> Path | None:
 
 
 def restart(shell: Any) -> str:
-    """Returns what to tell the user; the kernel exits a moment later."""
+    """Saves the variables and asks for a restart. Returns what to tell the user; the kernel exits a moment later."""
     path = _variables_file(shell)
     if path is None:
         raise BadUsage("only a Jupyter kernel can be restarted. Leave IPython and start it again.")
@@ -54,7 +57,7 @@ def restart(shell: Any) -> str:
 
 
 def _take_back_unrestored(path: Path, shell: Any) -> str:
-    """With no setup since the last restart, its variables are still in the file that is about to be replaced."""
+    """Restores the variables that still wait from the last restart, before their file is replaced."""
     try:
         if path.exists() and (left := restore_variables(path, shell.user_ns).left):
             return f" Not kept from before the last restart: {with_reasons(left)}."

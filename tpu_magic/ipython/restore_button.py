@@ -1,4 +1,4 @@
-"""`%tpu_runs --restore`, and the button that does the same."""
+"""Carries out `%tpu_runs --restore`, and shows the button that does the same."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class RestoreButton:
         self._shell.events.unregister("post_run_cell", self._let_go)
 
     def _let_go(self, _: Any = None) -> None:
-        """A list that the notebook has deleted is not kept alive for the sake of a restore."""
+        """Drops the lists and dicts that the notebook has deleted, which our tables would otherwise keep alive."""
         tables = [results.originals for results in list(self._session.results.values())]
         tables += [kept.sync.known_variables.objects] if (kept := self._session.kept_cores.cores) else []
         holders = Counter(identity for table in tables for identity in table.held())
@@ -44,7 +44,7 @@ class RestoreButton:
             table.let_go(holders)
 
     def _find(self, wanted: str | None) -> tuple[str, Results | Record]:
-        """A map has no results of its own, only a record."""
+        """Returns a run's id and results. For a map, which has no results of its own, it returns the record."""
         known, last = self._session.results, self._session.last_run
         wanted = last.id if last and wanted in (None, "last") else wanted
         if wanted and len(own := [run_id for run_id in known if wanted in run_id]) == 1 and len(wanted) > 15:
@@ -67,7 +67,7 @@ class RestoreButton:
         return record.id, results
 
     def restore(self, wanted: str | None, names: list[str]) -> str:
-        """Without `names`, all. Returns what to tell the user."""
+        """Restores the named results, or all if `names` is empty. Returns what to tell the user."""
         run_id, results = self._find(wanted)
         notebook = notebook_of(self._shell)
         secrets = SecretFilter(known_secrets(notebook.visible(), notebook.history))

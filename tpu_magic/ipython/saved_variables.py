@@ -25,7 +25,7 @@ _HISTORY = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_exit_code")
 
 @dataclass
 class SavedVariables:
-    """What came back, and for each name that did not, why."""
+    """Lists the variables that were saved or restored, and for each of the others, why not."""
 
     returned: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class _Saver(CpuPickler):
 
 
 class _Restorer(Unpickler):
-    """cloudpickle saves with a function the submodules whose names it mentions, and ours have moved."""
+    """Loads saved variables. It skips our moved submodules, which cloudpickle may have saved with a function."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -63,7 +63,7 @@ def _has_moved(module: str) -> bool:
 def save_variables(
     path: Path, namespace: MutableMapping[str, Any], hidden: Container[str], secrets: SecretFilter
 ) -> SavedVariables:
-    """Together, so that an optimizer keeps its model; and apart, in case one then fails to load."""
+    """Saves the variables together, so that an optimizer keeps its model, and apart, in case one fails to load."""
     saved, entries = SavedVariables(), {}
     for name, value in list(namespace.items()):
         if type(name) is not str or name in hidden or _HISTORY.fullmatch(name):
@@ -88,14 +88,14 @@ def save_variables(
 
 
 def _mask(packed: PickleTarget, secrets: SecretFilter) -> bool:
-    """Returns whether it held one."""
+    """Masks the secrets in a pickle, and returns whether it held one."""
     parts = [secrets.take_out(part) for part in (b"".join(packed.stream), *packed.buffers)]
     packed.stream, packed.buffers = [parts[0][0]], [memoryview(data) for data, _ in parts[1:]]
     return any(taken for _, taken in parts)
 
 
 def restore_variables(path: Path, namespace: MutableMapping[str, Any]) -> SavedVariables:
-    """A name that the new kernel has set already is left alone. Raises OSError or ValueError, keeping the file."""
+    """Loads the saved variables, except names that are set already. On OSError or ValueError the file stays."""
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid():
             raise ValueError("it belongs to another user, and loading it would run their code")

@@ -70,7 +70,7 @@ class Attempts:
         self.exit_status = 1
 
     def make(self) -> None:
-        """Sets the run's status and diagnosis."""
+        """Makes attempts until one is final, and sets the run's status and diagnosis."""
         run, interrupted = self._run, self.prepared.interrupted
         try:
             ending, is_retried = self._attempt()
@@ -84,7 +84,7 @@ class Attempts:
             run.diagnosis = error.diagnosis
 
     def _attempt(self) -> tuple[Ending, bool]:
-        """Returns how it has ended, and whether another one should follow."""
+        """Makes one attempt. Returns how it has ended, and whether another should follow."""
         run, presenter, prepared, collector = self._run, self.presenter, self.prepared, self.collector
         job, cell, interrupted = prepared.job, prepared.cell, prepared.interrupted
         run.attempts, self.raised, self.failed_slot = run.attempts + 1, None, None
@@ -158,7 +158,7 @@ class Attempts:
             presenter.notify(f"Only the first {curves.MOST:,} names of metrics are kept. Log fewer, or their mean.")
         has_trained = run.attempts > 1 or any(core.steps for core in run.cores)
         if (resume := self.collector.nothing_left) and not has_trained and ending.status == "succeeded":
-            # A cell with neither only loads a model.
+            # A cell with no optimizer and no checkpoint calls only loads a model, and needs no warning.
             if resume.has_optimizer or self.prepared.cell.mentions_checkpoints:
                 presenter.warn(finding("resume-overrides", resume.message))
         presenter.mark(f"Attempt {run.attempts} {ending.status}")
@@ -188,7 +188,7 @@ class Attempts:
                 self._facts.append("Reset: the chips are free, the runtime is proven, and every variable is kept.")
 
     def close_trackers(self) -> None:
-        """Waits for them to take the last values. A further Interrupt skips this."""
+        """Waits for the trackers to take the last values. A further Interrupt skips this."""
         interrupted = self.prepared.interrupted
         end, interrupts = time.monotonic() + self.prepared.job.limits.tracker, interrupted()
         self._trackers.close(lambda: time.monotonic() > end or interrupted() > interrupts)

@@ -1,4 +1,4 @@
-"""A function's call as a run, and the run's outcome as the function's value or exception."""
+"""Turns a function call into a run, and the run's outcome into the function's value or exception."""
 
 import ast
 import contextlib
@@ -19,13 +19,14 @@ _FILENAME = "<string> tpu_magic.call"
 
 
 class Outcome(NamedTuple):
-    """Of one call."""
+    """Holds the value or the exception of one call."""
 
     value: Any = None
     error: Exception | None = None
 
 
 def check_function(function: Any, arguments: int) -> None:
+    """Raises TypeError unless this is a plain function that takes so many positional arguments."""
     if not callable(function):
         raise TypeError(f"The first argument must be the function itself, not a {type(function).__name__}.")
     name = getattr(function, "__name__", "The function")
@@ -39,6 +40,7 @@ def check_function(function: Any, arguments: int) -> None:
 
 
 def call_request(function: Any, arguments: dict[str, Any], options: RunOptions, notebook: Notebook) -> Request:
+    """Returns the request for a cell of one line, which calls the function and keeps its value."""
     source = f"{RETURN_VALUE} = _function({', '.join(arguments)})"
     label = f"{getattr(function, '__name__', type(function).__name__)}()"
     options = replace(options, also_out=[*options.also_out, RETURN_VALUE])
@@ -52,6 +54,7 @@ def call_request(function: Any, arguments: dict[str, Any], options: RunOptions, 
 
 
 def outcome_of(runner: Runner) -> Outcome:
+    """Executes the run, and returns the function's value or the exception for its caller."""
     try:
         runner.execute()
     except RunError as failure:

@@ -1,7 +1,4 @@
-"""Where a run's checkpoints go and come from, settled before it starts.
-
-The folder of compiled programs.
-"""
+"""Settles, before a run starts, where its checkpoints go and come from, and where compiled programs are cached."""
 
 import contextlib
 import fcntl
@@ -25,7 +22,7 @@ def named_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def holding(name: str) -> Iterator[Path]:
-    """The folder of a --name, which no other kernel gets meanwhile."""
+    """Yields the folder of a --name, locked against other kernels."""
     folder = named_folder(name)
     try:
         make_home_folder(folder)
@@ -68,7 +65,10 @@ def set_aside(folder: Path, run_id: str) -> Path | None:
 
 
 def resume_source(options: RunOptions) -> str:
-    """What --resume-from means: a checkpoint, its folder, or a copy of the folders around that. Raises BadUsage."""
+    """Returns the path that --resume-from means, or "" without the flag. Raises BadUsage.
+
+    The flag may name a checkpoint, its folder, or a copy of the folders around that.
+    """
     if options.start_over and not options.name:
         raise BadUsage("--start-over needs --name. A run without a name starts at 0 anyway.")
     if options.resume_anyway and options.start_over and not options.resume_from:
@@ -92,7 +92,7 @@ def resume_source(options: RunOptions) -> str:
 
 
 def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
-    """A notice if the name has checkpoints that this run will not find. `earlier` is where it last had them."""
+    """Returns a notice if the --name has checkpoints that this run will not use. `earlier` is its last folder."""
     if not options.name or options.start_over:
         return ""
     if all_checkpoints(folder):
@@ -109,7 +109,7 @@ def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
 
 
 def resume_hint(options: RunOptions, newest: Path | None) -> str:
-    """For a run that did not succeed. `newest` is the last checkpoint that it wrote or read."""
+    """Says how to resume a run that did not succeed. `newest` is the last checkpoint that it wrote or read."""
     if options.name and not newest:
         newest = next(iter(newest_first(named_folder(options.name))), None)
     if not newest:
@@ -128,7 +128,7 @@ def checkpoint_rules(options: RunOptions, folder: Path, resume_from: str) -> Che
 
 
 def compile_cache(limit: int) -> str:
-    """The folder, cut down to `limit` bytes, or "" for no cache."""
+    """Returns the folder for compiled programs, cut down to `limit` bytes, or "" for no cache."""
     # Off unless asked for: torch_xla 2.8 and 2.9 write entries that neither a TPU nor the CPU can read back.
     # TorchTPU has a cache in RAM without it.
     if os.environ.get("TPU_MAGIC_COMPILE_CACHE", "0") == "0":

@@ -1,6 +1,6 @@
-"""A set of live cores, and the cells that run on them.
+"""Starts a group of cores, runs cells on it, and tracks its state.
 
-The life of a launch. A run has one for each attempt, and kept cores are one that outlives its run.
+A run has one group for each attempt. Kept cores are a group that outlives its run.
 
                ┌─────── resync ──────┐
                v                     │
@@ -28,11 +28,11 @@ TRANSITIONS: dict[State, dict[Change, State]] = {
     "starting": {"start": "idle", "stop": "stopped"},
     "idle": {"submit": "running", "stop": "stopped"},
     "running": {"finish": "idle", "break": "broken", "stop": "stopped"},
-    # The cell has not ended on every core. They may still give their weights, or turn out to be in step.
+    # The cell has not ended on every core. They may still send their weights, or turn out to be in step.
     "broken": {"resync": "idle", "stop": "stopped"},
     "stopped": {},
 }
-# Each look takes CPU time from the training, so one that is calm gets fewer.
+# Seconds between polls. Each poll takes CPU time from the training, so a calm run gets fewer.
 _QUICK_TICK, _TICK, _CALM_TICK = 0.03, 0.1, 0.5
 _TICK_FOR_EACH_CORE = 0.002
 
@@ -57,7 +57,7 @@ class CoreGroup:
         self.monitor: Monitor | None = None
         # By slot, for the cores that are through with the cell and wait for the next.
         self.endings: dict[int, e.CellEnded] = {}
-        # The first, for kept cores: it may come between a cell's end and the next.
+        # The first death of a process. On kept cores it may come between a cell's end and the next.
         self.death: e.Death | None = None
 
     @contextlib.contextmanager
@@ -85,6 +85,7 @@ class CoreGroup:
 
     @property
     def is_at_rest(self) -> bool:
+        """Says whether every core has ended the cell and waits for the next."""
         return self.state == "idle" and self.has_all_endings
 
     def _poll(self, timeout: float, *, exact_ram: bool = False) -> Report:
@@ -102,6 +103,7 @@ class CoreGroup:
         pressed: Callable[[], Button | None] = lambda: None,
         is_in_demand: Callable[[], bool] = lambda: False,
     ) -> Ending:
+        """Submits the cell, and gives each report to the Monitor until that declares an ending."""
         self.state, self.monitor, self.endings = after(self.state, "submit"), monitor, {}
         self.host.submit(cell, inputs)
         decision = Decision([])
@@ -119,12 +121,12 @@ class CoreGroup:
         return decision.ending
 
     def listen(self, timeout: float) -> None:
-        """After a cell's ending, for a rescue or the debugger."""
+        """Reads and passes on one more report after a cell's ending, for a rescue or the debugger."""
         assert self.monitor
         self._show(self.monitor.wind_down(self._poll(timeout), final=False))
 
     def look(self) -> Report:
-        """Between two cells."""
+        """Reads a report from kept cores between two cells."""
         self.report = self.host.look()
         self.death = self.death or _death_in(self.report)
         return self.report

@@ -1,4 +1,4 @@
-"""Where a run gets its cores from: it starts new ones, takes those of an earlier cell, or has one chip of a map."""
+"""Gets a run its cores: it starts new ones, takes those of an earlier cell, or uses one chip of a map."""
 
 import contextlib
 from collections.abc import Callable
@@ -162,7 +162,7 @@ class KeptSource(CoreSource):
 
 @dataclass(frozen=True)
 class MapSlot:
-    """One chip of a map, on which items run one after another. All but its host and index are the whole map's."""
+    """Describes one chip of a map, which runs items in turn. Only `host` and `index` differ between slots."""
 
     host: Host
     index: int

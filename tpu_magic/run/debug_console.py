@@ -1,4 +1,7 @@
-"""The notebook's side of the debugger: one prompt, for whichever cores are paused."""
+"""Runs the notebook's side of the debugger: one prompt, for whichever cores are paused.
+
+Frames cannot be sent, so the debugger itself runs on the core (`worker/debugger.py`), and only lines of text cross.
+"""
 
 import re
 import time
@@ -12,7 +15,7 @@ from tpu_magic.units import core_list
 from tpu_magic.views.screen import Screen
 from tpu_magic.watch.monitor import Decision
 
-# For a lower core to reach the breakpoint too.
+# Seconds for a core of lower rank to reach the breakpoint too.
 _TO_CATCH_UP = 3.0
 # A stepping core that has waited this long for its device is waiting for the paused ones.
 _BLOCKED = 2.0
@@ -21,7 +24,7 @@ _FOR_ALL = re.compile(rf"{e.ON_ALL_CORES}\s*[^\s=]")
 
 
 class Console:
-    """`follow` blocks while the user types."""
+    """Passes the user's lines to paused cores, and shows their answers."""
 
     def __init__(self, group: CoreGroup, screen: Screen) -> None:
         self._group, self._screen = group, screen
@@ -29,12 +32,12 @@ class Console:
         self._unsaid: dict[int, str] = {}
         self._current: int | None = None
         self._visit: Hashable = None
-        # The cores that have a line of ours; and those that go on if their prompt is of this visit.
+        # The cores whose answer is awaited; and those to continue if they are paused at this same visit.
         self._awaited: set[int] = set()
         self._going_on: dict[int, Hashable] = {}
         self._since: float | None = None
         self._is_post_mortem = self._has_failed = False
-        # A line that is ours to carry out.
+        # A `core N` or `all` line, which the console carries out itself.
         self._held: str | None = None
 
     def _read(self, slot: int, counter: int) -> int:
@@ -52,6 +55,7 @@ class Console:
             self._screen.print("stdout", text.removesuffix("\n") + "\n")
 
     def follow(self, decision: Decision) -> None:
+        """Acts on one of the Monitor's decisions. It blocks while the user types."""
         self.absorb(decision)
         if decision.ending:
             self._has_failed = decision.ending.status == "failed"
@@ -63,7 +67,7 @@ class Console:
                 self._send(slot, "continue")
 
     def release_all(self) -> None:
-        """In place of `follow`, after a fault in it."""
+        """Lets all paused cores continue. It takes the place of `follow` after a fault in that."""
         for slot in self._paused():
             self._group.host.answer(slot, "continue")
 
@@ -83,7 +87,7 @@ class Console:
         self._current, self._awaited, self._since = None, set(), None
 
     def _attend(self, *, is_drawn: bool) -> None:
-        """After each report of a cell that goes on. The first prompt waits until the output before it is shown."""
+        """Opens or continues the dialogue after a report. The first prompt waits until earlier output is shown."""
         for slot in self._going_on.keys() & self._prompts.keys():
             if self._going_on.pop(slot) == self._prompts[slot].visit:
                 self._send(slot, "continue")
@@ -161,7 +165,7 @@ class Console:
             self._ask_all(line)
 
     def _ask(self, prompt: str) -> str | None:
-        """None after an Interrupt."""
+        """Returns the user's next line, or None after an Interrupt at a breakpoint."""
         try:
             with interruptible():
                 return self._screen.ask(prompt)
@@ -180,7 +184,7 @@ class Console:
             self._say(f"{refusal}Paused: {core_list([*paused])}.")
 
     def _ask_all(self, line: str) -> None:
-        """A collective in it would wait for ever for a core that is missing."""
+        """Sends the line to all cores, but only if all are paused: a collective in it would wait for a missing one."""
         cores = {slot for slot in range(self._group.job.layout.cores) if self._is_in_the_code(slot)}
         if self._is_post_mortem or not cores or not cores <= set(self._paused()):
             self._say("*** `all` needs every core at a breakpoint.")
@@ -192,7 +196,7 @@ class Console:
                 self._send(slot, line)
 
     def post_mortem(self, slot: int, goes_on: Callable[[], bool]) -> None:
-        """On the last exception of that core. `goes_on` must pass the next report to `absorb`."""
+        """Debugs the last exception of that core. `goes_on` must pass the next report's events to `absorb`."""
         self._prompts, self._going_on, self._is_post_mortem = {}, {}, True
         self._current, self._awaited = slot, {slot}
         self._group.host.send_command([slot], c.EXAMINE, self._read(slot, c.EXAMINE) + 1)
@@ -202,7 +206,7 @@ class Console:
 
 
 def debug_kept_cores(group: CoreGroup, slot: int, screen: Screen) -> None:
-    """Between two cells."""
+    """Debugs the last exception of a kept core, between two cells."""
     console = Console(group, screen)
 
     def goes_on() -> bool:

@@ -1,6 +1,8 @@
-"""`tpu_magic.map`: each item is a run of its own, led by one thread for each chip.
+"""Runs `tpu_magic.map`, and reads the values of a past map from the records of its items.
 
-The values of a past map, from the records of its items.
+Each item is a whole run in a job of its own, led by one of the kernel's threads, of which there is one for each chip.
+So an item gets the Monitor, retries and rescue of any run, and its death cannot reach another item. The inputs are
+packed once for all items.
 """
 
 import contextlib
@@ -69,7 +71,7 @@ class _ItemScreen(Screen):
 
 
 class Mapper:
-    """Leads one map."""
+    """Leads one map: it hands the items to free chips, draws their progress, and gathers their values."""
 
     def __init__(
         self, session: Session, frontend: Frontend, function: Any, items: Iterable[Any], options: RunOptions
@@ -120,7 +122,7 @@ class Mapper:
 
     @contextlib.contextmanager
     def _recording(self, request: Request, packed_cell: PackedCell) -> Iterator[None]:
-        """The map's own record, by which `%tpu_runs ID --restore` finds its items."""
+        """Writes the map's own record, by which `%tpu_runs ID --restore` finds its items."""
         session, began = self._session, time.monotonic()
         description = describe_request(request, self._layout, "map", session.run_index.notebook, packed_cell.inputs)
         description.update(label=f"{request.label}, a map", source="")
@@ -177,7 +179,7 @@ class Mapper:
             self._outcomes[item.index] = outcome
             item.seconds, item.failure = time.monotonic() - began, _headline(outcome.error) if outcome.error else None
             if isinstance(outcome.error, DiagnosedError) and outcome.error.diagnosis.code == "host-lost":
-                if self._options.retries:  # on a lane of another host
+                if self._options.retries:  # a slot on another host takes it
                     self._waiting.appendleft(item)
                 return
 
@@ -212,7 +214,7 @@ def _headline(error: Exception) -> str:
 
 
 def _digest(value: Any) -> str:
-    """So that an edited item does not resume from the checkpoints of the one that had its place."""
+    """Returns a suffix for an item's --name, so that an edited item does not resume from the old one's checkpoints."""
     try:
         return f"-{zlib.crc32(json.dumps(value, default=lambda _: None).encode()):08x}"
     except (TypeError, ValueError):
@@ -220,7 +222,7 @@ def _digest(value: Any) -> str:
 
 
 def _own_source(options: RunOptions, name: str | None) -> str | None:
-    """An item that an earlier map never reached has no checkpoints, and must not take another's."""
+    """Returns the item's own folder under --resume-from. Without one it must not take another item's."""
     if not (name and options.resume_from):
         return options.resume_from
     with contextlib.suppress(BadUsage):
@@ -230,7 +232,7 @@ def _own_source(options: RunOptions, name: str | None) -> str | None:
 
 
 def map_results(record: Record, errors: Mapping[int, Exception], unmask: Callable[[Results], object]) -> list[Any]:
-    """A value or an exception for each item. `errors` are those that this kernel still has."""
+    """Returns a value or an exception for each item of a past map. `errors` are those that this kernel still has."""
     items = sorted(map(read_record, run_directories(record.directory / ITEMS)), key=lambda item: item.started)
     if not items:
         raise BadUsage(f"map {record.id} has no results: no item was started, or they have been pruned.")

@@ -9,9 +9,9 @@ from typing import Any
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.protocol import events as e
 
-# By value, its name. Whatever variable the user then gives it to, no file may have it.
+# Each fetched secret's name, by its value. No file may have it, whichever variable the user puts it in.
 fetched: dict[str, str] = {}
-# What the user has refused the hub. Each run would otherwise open Colab's dialog again.
+# The secrets that the user has refused Hugging Face's hub. Each run would otherwise open Colab's dialog again.
 _refused: set[str] = set()
 
 
@@ -22,7 +22,7 @@ def _remember(get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_secret_stores() -> contextlib.ExitStack:
-    """Closing what it returns ends that."""
+    """Notes each secret that the notebook fetches from Colab or Kaggle, until the returned stack is closed."""
     undo = contextlib.ExitStack()
     for target in ("google.colab.userdata:get", "kaggle_secrets:UserSecretsClient.get_secret"):
         undo.callback(wrap(target, _remember, OPTIONAL))
@@ -30,7 +30,7 @@ def watch_secret_stores() -> contextlib.ExitStack:
 
 
 def known_secrets(variables: Mapping[str, Any], history: list[str]) -> dict[str, str]:
-    """All that this kernel has, each with where it was found."""
+    """Returns all secrets that this kernel has, each with where it was found."""
     from tpu_magic.transfer.secret_search import find_secrets  # loading the extension imports next to nothing
 
     found = find_secrets({**variables, "os.environ": dict(os.environ)}, history)
@@ -44,13 +44,13 @@ def _fetch(store: e.SecretStore, name: str) -> Any:
 
 
 class Answers:
-    """Those of one run. Each secret is fetched once, however many cores ask."""
+    """Answers the cores' requests for secrets in one run. Each is fetched once, however many cores ask."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[e.SecretStore, str], dict[str, str]] = {}
 
     def to(self, wanted: e.SecretWanted) -> dict[str, str]:
-        """It has the `value`, or the `error`'s class and its `message`."""
+        """Returns a dict with the `value`, or the `error`'s class and its `message`. It is empty after a refusal."""
         key = (wanted.store, wanted.name)
         if wanted.store == "hub" and wanted.name in _refused:
             return {}

@@ -1,4 +1,4 @@
-"""Proves the runtime, in the same processes and under the same watch as a real run."""
+"""Checks that the runtime works, with a small calculation in the same processes and Monitor as a real run has."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def stages(backend: str) -> tuple[str, ...]:
 def prove(
     host: Host, job: Job, source: str, interrupted: Callable[[], int], on_passed: Callable[[str, float], None]
 ) -> None:
-    """Each stage has `job.limits.startup`. Raises SetupError; after an interrupt it just returns."""
+    """Runs the probe, with `job.limits.startup` for each stage. Raises SetupError, except after an interrupt."""
     program = Program("<tpu_magic probe>", source)
     cell = Cell(program, Sources({program.filename: ("The probe", source)}))
     job = replace(job, limits=replace(job.limits, busy=job.limits.startup))

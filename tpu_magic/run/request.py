@@ -1,7 +1,4 @@
-"""What the user has asked to run, and how that becomes a Job and a Cell before any process is involved.
-
-Reads a script as Python would.
-"""
+"""Describes the cell, script or call that the user wants run, and turns it into a Job and a Cell. No process starts."""
 
 import ast
 import difflib
@@ -46,7 +43,7 @@ _REFLECTION = {"globals", "locals", "vars", "eval", "exec"}
 
 @dataclass
 class Notebook:
-    """The caller's side of a run. A script has an empty one."""
+    """Holds the variables and cells of the notebook that a run comes from. Outside a notebook it may be empty."""
 
     namespace: dict[str, Any] = field(default_factory=dict)
     # IPython's own names, which the cores have no use for.
@@ -64,7 +61,7 @@ class Notebook:
 
 @dataclass
 class Request:
-    """A cell or script, with its flags and the notebook that it comes from."""
+    """Holds a cell, script or call, with its flags and the notebook that it comes from."""
 
     program: Program
     tree: ast.Module
@@ -92,7 +89,7 @@ class Request:
 
 @dataclass
 class PackedCell:
-    """What packing the inputs has found out about the code."""
+    """Holds what packing the inputs has found out about the code."""
 
     inputs: Inputs
     sources: Sources
@@ -109,7 +106,7 @@ def check_sendable(request: Request) -> None:
 
 
 def doubtful_outputs(request: Request) -> list[str]:
-    """Notices about names in --out that the code never mentions. It runs anyway: `globals()` may set them."""
+    """Returns notices about names in --out that the code never mentions. It runs anyway: `globals()` may set them."""
     if request.program.is_call:
         return []
     words = set(re.findall(r"\w+", request.program.source))
@@ -122,14 +119,14 @@ def doubtful_outputs(request: Request) -> list[str]:
 
 
 def _needed_on_kept_cores(request: Request, reads: Reads, known_variables: KnownVariables, update: Update) -> list[str]:
-    """Variables of theirs that the cell uses without naming them."""
+    """Returns the cores' variables that the cell uses without naming them, through --out or `globals()`, say."""
     asked_for = {*(request.options.out or ()), *request.options.also_out} - reads.assigns
     names = known_variables.keys() if _REFLECTION & reads.needed.keys() else known_variables.keys() & asked_for
     return [name for name in sorted(names) if not update.is_newer(name)]
 
 
 def pack(request: Request, file: BinaryIO, layout: Layout, known_variables: KnownVariables | None = None) -> PackedCell:
-    """`known_variables` is that of the kept cores that the cell is for."""
+    """Pickles the cell's inputs into `file`. `known_variables` describes the kept cores, if the cell runs on such."""
     notebook, program = request.notebook, request.program
     reads = analyse(request.tree)
     needed = {**dict.fromkeys(request.options.send, frozenset[str]()), **(reads.needed if program.argv is None else {})}
@@ -238,7 +235,7 @@ def make_job(
     clock: Callable[[], float],
     map_slot: tuple[int, int] | None = None,
 ) -> Job:
-    """Raises RunError for code that the backend cannot run."""
+    """Chooses the mode and describes the job. Raises RunError for code that the backend cannot run."""
     flag, notebook, is_cell = request.options.mode, request.notebook, request.program.argv is None
     profile.check_code(packed_cell.usage, flag)
     mode = profile.mode(packed_cell.usage, os.environ) if flag == "auto" else cast(Mode, flag)
@@ -269,6 +266,7 @@ def _import_path(program: Program) -> list[str]:
 
 
 def script_request(script: str, arguments: list[str], options: RunOptions, notebook: Notebook) -> Request:
+    """Reads a script as Python would, and returns the request to run it. Raises BadUsage."""
     if options.keep:
         raise BadUsage("--keep is for cells and tpu_magic.call. A script ends with its cores, so leave it out.")
     path = os.path.abspath(os.path.expanduser(script))

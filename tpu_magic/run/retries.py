@@ -1,4 +1,4 @@
-"""Whether a failed attempt is followed by another. Pure."""
+"""Decides whether a failed attempt is followed by another. It does no input or output."""
 
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol.outcome import Button, Ending
@@ -18,13 +18,13 @@ class RetryPolicy:
         self.gave_up = False
 
     def follows(self, ending: Ending, steps: int, checkpoint: str | None, attended: bool) -> bool:
-        """Whether another attempt does. A click decides, if there was one."""
+        """Says whether another attempt follows. A click decides, if there was one."""
         if ending.button or not ending.diagnosis:
             return ending.button == Button.RETRY
         return self.wants_another(ending.status, ending.diagnosis.code, steps, checkpoint, attended)
 
     def wants_another(self, status: str, code: str, steps: int, checkpoint: str | None, attended: bool) -> bool:
-        """`checkpoint` names the newest, and `steps` are those that the attempt made after it."""
+        """Decides by the flags and the progress. `checkpoint` names the newest, and `steps` were made after it."""
         if status == "hung":
             # With nobody to ask, --retries means what it does without --on-hang.
             wanted = self._options.on_hang == "retry" or (self._options.on_hang == "ask" and not attended)

@@ -1,4 +1,4 @@
-"""The state of one kernel: its backend, its host, its chosen device and its last run."""
+"""Holds the state of one kernel: its backend, its host, its chosen device and its last run."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Session:
     """Lives as long as the kernel, and serves one setup or run at a time."""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        """`root` is where /sys and /dev are read."""
+        """Starts with no setup. `root` is where /sys and /dev are read."""
         self.profiles: dict[str, Profile] = {"xla": XlaProfile(), "torch_tpu": TorchTpuProfile()}
         self.profile = self.profiles["xla"]
         self.local = LocalHost(self.profile, root)
@@ -88,7 +88,7 @@ class Session:
         return self.pod or self.local
 
     def move_to(self, pod: RayHost | None) -> None:
-        """None is this machine. The hosts of the pod before are given back."""
+        """Switches to a pod, or with None to this machine. The hosts of the previous pod are released."""
         if pod is not self.pod:
             before, self.pod = self.pod, pod
             if before:
@@ -96,7 +96,7 @@ class Session:
             self.local.close()
 
     def adopt(self, options: SetupOptions, all_cores: Layout, layout: Layout, chips: Chips | None) -> None:
-        """For a setup that is about to change things."""
+        """Takes on the choices of a setup that is under way. The session counts as not set up until that succeeds."""
         self.is_set_up, self.setup_options = False, options
         self.all_cores, self.layout, self.chips = all_cores, layout, chips
         if options.timeout:
@@ -108,7 +108,7 @@ class Session:
 
     @contextlib.contextmanager
     def exclusively(self, refusal: type[DiagnosedError], *, stopping_another: bool = False) -> Iterator[None]:
-        """The chips and the launcher serve one run or setup at a time."""
+        """Admits one run or setup at a time. A second gets `refusal`, or with `stopping_another` stops the first."""
         waits = stopping_another and self._turn_taker != threading.get_ident()
         self.wants_stop |= waits
         if not self._turn.acquire(blocking=waits):
@@ -137,7 +137,7 @@ class Session:
             self.local.use(profile)
 
     def layout_for(self, wanted: Shape | None) -> Layout:
-        """Of a run. All virtual cores are those that setup was asked for."""
+        """Returns the layout for a run's --cores. On virtual cores, `all` means those that setup was asked for."""
         if wanted is None or (wanted == ALL_CORES and self.layout.virtual):
             return self.layout
         return layout_for(self.all_cores, wanted)
@@ -148,7 +148,7 @@ class Session:
             self.results.pop(old, None)  # the threads of a map may both be here
 
     def implied_setup(self) -> SetupOptions:
-        """For a run without a working setup: what was last asked for, but never an install."""
+        """Returns the options for a run without a working setup: those last asked for, but never an install."""
         return replace(self.setup_options, no_install=True, version=None)
 
     def environment(self) -> dict[str, str]:
@@ -158,14 +158,14 @@ class Session:
         return self.profile.environment(merged, self.all_cores)
 
     def equip(self, job: Job) -> Job:
-        """Gives it the workers' environment. Raises SetupError if the kernel cannot open its channels."""
+        """Returns the job with the workers' environment. Raises SetupError if the kernel cannot open its channels."""
         require_descriptors(_DESCRIPTORS // 2 + _DESCRIPTORS_FOR_A_CORE * job.layout.host_cores, SetupError)
         environment = self.environment()
         withheld = {name: value for name, value in os.environ.items() if name not in environment}
         return replace(job, environment=environment, withheld=withheld, backend=self.profile.name)
 
     def wait_for_chips(self, interrupted: Callable[[], int], *, were_ours: bool = False) -> None:
-        """Raises SetupError unless they are free, or soon will be."""
+        """Waits until the chips are free. Raises SetupError if they do not become so in time."""
         if self.pod and not self.pod.is_whole():
             self._replace_the_hosts(self.pod, self.limits.new_slice if were_ours else 0, interrupted)
         began = time.monotonic()
@@ -179,7 +179,7 @@ class Session:
             time.sleep(0.1)
 
     def _replace_the_hosts(self, pod: RayHost, patience: float, interrupted: Callable[[], int]) -> None:
-        """A slice comes back only as a whole, and its new hosts may have nothing installed."""
+        """Reserves a whole slice again, and sets up its hosts, which may have nothing installed."""
         from tpu_magic.hosts.ray.install import bring_to_one_build
 
         deadline = time.monotonic() + patience
@@ -195,7 +195,7 @@ class Session:
             time.sleep(1)
 
     def split(self, job: Job, count: int, interrupted: Callable[[], int]) -> list[Host]:
-        """Hosts for so many jobs like this one, side by side. There are none after an interrupt."""
+        """Returns hosts for `count` such jobs side by side, or none after an interrupt."""
         require_descriptors(count * (_DESCRIPTORS // 2), RunError)
         self.wait_for_chips(interrupted)
         if not self.host.warm_for(self.environment()):
@@ -204,6 +204,7 @@ class Session:
 
     @property
     def is_proven(self) -> bool:
+        """Says whether the probe has passed with the present launcher and layout."""
         launcher = self.host.warm_for(self.environment())
         return launcher is not None and self._proven == (launcher, self.layout)
 

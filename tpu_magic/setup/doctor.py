@@ -1,4 +1,4 @@
-"""A health report that only reads: it imports no torch, starts nothing and ends nothing."""
+"""Makes the health report of `%tpu_doctor`. It only reads: it imports no torch, starts nothing and ends nothing."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LOW_LIMITS = (
 
 @dataclass
 class Health:
-    """What `%tpu_doctor` reports."""
+    """Holds what `%tpu_doctor` reports."""
 
     facts: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -89,7 +89,7 @@ def _disk() -> dict[str, str]:
 
 
 def _kept_cores(session: Session) -> dict[str, str]:
-    # During a run on another thread, a look would take its events.
+    # During a run on another thread, reading a report would take that run's events.
     if not ((kept := session.kept_cores.cores) and kept.group.is_at_rest):
         return {}
     death = kept.death()

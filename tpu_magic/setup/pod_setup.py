@@ -1,4 +1,4 @@
-"""`%tpu_setup --ray`: reserve, inspect every host, plan, apply, prove."""
+"""Sets up a pod for `%tpu_setup --ray`: it reserves the hosts, inspects each, and installs one build on all."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from tpu_magic.views.text import listed
 
 
 def set_up_pod(session: Session, options: SetupOptions, checklist: Checklist) -> bool:
-    """Returns whether the runtime is to be proven."""
+    """Reserves and prepares the hosts, and returns whether the probe should run next."""
     assert options.ray
     pod_request, pod = PodRequest(options.ray, options.hosts, options.device == "cpu"), session.pod
     is_same = pod is not None and pod.pod_request == pod_request and pod.is_whole()

@@ -1,4 +1,4 @@
-"""`%tpu_setup`: inspect, plan, apply, prove."""
+"""Carries out `%tpu_setup`: it inspects the machine, plans and makes the installs, and runs the probe."""
 
 import os
 import sys
@@ -93,7 +93,7 @@ class Setup:
         return self._profile.plan(self._options, installed, tpu=self._tpu, strict=strict)
 
     def _second_try(self, error: SetupError, tried: Plan) -> None:
-        """The first plan trusts what is likely to work, such as another patch of torch. This one does not."""
+        """Tries a strict plan after a failed probe. The first accepts what may work, such as another patch of torch."""
         if error.diagnosis.code not in _MENDABLE or self._options.version == "nightly":
             raise error
         installed = self._session.host.inspect().installed
@@ -151,6 +151,7 @@ def _imported_packages() -> set[str]:
 
 
 def prove(session: Session, checklist: Checklist) -> None:
+    """Runs the probe and ticks off its stages, unless it has passed with this launcher and layout."""
     if session.is_proven:
         return checklist.passed("The runtime is proven already, and the launcher is warm")
 

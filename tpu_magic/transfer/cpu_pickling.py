@@ -1,6 +1,6 @@
-"""What counts as data, and a pickler that brings it to the CPU. Saved variables name `_same` here.
+"""Pickles values with their tensors moved to the CPU, and says what counts as data or code.
 
-One value on its way from a core to another core, or to the notebook.
+Saved variables name `_same` in this module, so it must keep its name.
 """
 
 import argparse
@@ -36,7 +36,7 @@ Known = Sequence[Any]
 
 
 def is_data(value: Any) -> bool:
-    """Whether it is a model, a tensor, an array, a data frame, or plain data made of those."""
+    """Says whether the value is a model, a tensor, an array, a data frame, or plain data made of those."""
     atoms = _ATOMS + tuple(
         getattr(sys.modules[module], name)
         for module, names in _LIBRARY_DATA.items()
@@ -103,7 +103,10 @@ class CpuPickler(Pickler):
 
 
 class Message(NamedTuple):
-    """The notebook's classes go by name, so that an instance arrives as one of the reader's own class."""
+    """Carries one value from a core to another core, or to the notebook.
+
+    The notebook's classes go by name, so that an instance arrives as one of the reader's own class.
+    """
 
     classes: list[str]
     stream: bytes

@@ -1,7 +1,4 @@
-"""Models, optimizers and schedulers: where they are held, and what they are without their wrappers.
-
-Follows parameters through `model.to(device)`, which makes new ones.
-"""
+"""Finds and unwraps models, optimizers and schedulers, and follows the parameters that `model.to(device)` replaces."""
 
 import functools
 import sys
@@ -57,7 +54,7 @@ def is_scheduler(value: Any) -> bool:
 
 
 def trained_kinds() -> tuple[type, ...]:
-    """What training changes, and what so comes back without being asked for."""
+    """Returns the classes whose objects training changes, and which so come back without being asked for."""
     if (torch := sys.modules.get("torch")) is None:
         return ()
     return torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
@@ -79,12 +76,12 @@ def unwrapped(value: Any) -> Any:
 
 
 def is_machinery(value: Any) -> bool:
-    """Ours and the shell's objects lead to every variable there is."""
+    """Says whether the object is ours or the shell's. Searches skip those, since they lead to every variable."""
     return str(type(value).__module__).startswith(_MACHINERY)
 
 
 def without_residue(state: dict[str, Any]) -> dict[str, Any]:
-    """A layer's attributes, less what a framework has added to run it on the device."""
+    """Returns a layer's attributes, less what a framework has added to run it on the device."""
     dropped = {*_RESIDUE, *_KEPT_FORWARDS}
     if any(name in state for name in _KEPT_FORWARDS):
         dropped.add("forward")
@@ -100,7 +97,7 @@ def without_residue(state: dict[str, Any]) -> dict[str, Any]:
 def reachable(
     values: Mapping[str, Any], most: float = float("inf"), *, into_models: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """Each value, and all that it holds in containers and attributes, once, nearest first, with its path.
+    """Yields each value, and all that it holds in containers and attributes, once, nearest first, with its path.
 
     It does not look into code, nor unless asked into models, optimizers or schedulers, nor beyond `most` objects.
     """
@@ -135,18 +132,19 @@ def find_models(values: Mapping[str, Any], most: float = float("inf")) -> list[t
 
 
 def parameters_of(value: Any) -> list[Any]:
-    """Of a model or an optimizer; anything else has none."""
+    """Returns the parameters of a model or an optimizer. Anything else has none."""
     if is_optimizer(value):
         return [parameter for group in value.param_groups for parameter in group["params"]]
     return list(value.parameters()) if is_model(value) else []
 
 
 def is_torchs_shard(tensor: Any) -> bool:
-    """Under torch's own FSDP or tensor parallelism."""
+    """Says whether the tensor is a shard under torch's own FSDP or tensor parallelism."""
     return type(tensor).__name__ in ("DTensor", "FlatParameter") or getattr(tensor, "_fsdp_flattened", False)
 
 
 def successor_of(value: Any) -> Any:
+    """Returns the parameter that a move has put in this one's place, or else the value itself."""
     while id(value) in _successors:
         value = _successors[id(value)][1]
     return value
@@ -158,7 +156,10 @@ def follow_moves() -> None:
 
 
 def _keeping_ties(move: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Between the CPU and a TPU, torch gives each layer a parameter of its own, so tied weights would drift apart."""
+    """Moves a model, ties its tied weights again, and notes which parameter has replaced which.
+
+    Between the CPU and a TPU, torch makes a parameter for each layer, so tied weights would drift apart.
+    """
     places = [(layer._parameters, *item) for layer in model.modules() for item in layer._parameters.items()]
     result = move(model, *args, **kwargs)
     first: dict[int, Any] = {}

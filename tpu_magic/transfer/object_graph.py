@@ -1,9 +1,8 @@
-"""Tells, for an object on a core, which of the notebook's it is a copy of.
+"""Matches an object on a core with the one in the notebook that it is a copy of.
 
-A pickler and its unpickler number the objects of one stream alike. A node is such an object that can change.
-
-Gives an object and its copy on the other side the same key, by the way that leads to each.
-A table of the user's objects that holds them so that `del` still frees them.
+Within one cell they are matched by number, since a pickler and its unpickler number the objects of a stream alike. A
+node is such an object that can change. On kept cores they are matched by a key, which each side makes from the path
+that leads to the object. `Originals` holds matched objects in such a way that `del` still frees them.
 """
 
 import enum
@@ -62,17 +61,17 @@ def nodes_read(unpickler: Any) -> Table:
 
 
 def with_definitions(table: Table, definitions: Iterable[Any]) -> Table:
-    """The notebook's functions and classes get the numbers below zero."""
+    """Returns the table with the notebook's functions and classes added, under the numbers below zero."""
     return {**table, **{-1 - at: definition for at, definition in enumerate(definitions)}}
 
 
 def is_definition(value: Any) -> bool:
-    """A function or class that a notebook or a cell has defined."""
+    """Says whether the value is a function or class that a notebook or a cell has defined."""
     return issubclass(type(value), FunctionType | type) and value.__module__ == "__main__"
 
 
 def parts_in(value: Any) -> list[tuple[Any, Any]]:
-    """What it holds that may be or hold an object that can change, each with the step to it."""
+    """Returns the value's parts that may be or hold an object that can change, each with the step to it."""
     return [pair for pair in _steps(value) if type(pair[1]) not in ATOMS]
 
 
@@ -105,7 +104,7 @@ def _steps(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def new_objects(roots: Mapping[Any, Any], known: Container[int], label: str) -> dict[int, Any]:
-    """The definitions and changeable objects below the roots whose ids are not `known`, without entering those.
+    """Returns by new keys the definitions and nodes below the roots. It skips the objects whose ids are `known`.
 
     One that several roots lead to gets a key for each, since the other side may lack some of them.
     """
@@ -129,7 +128,7 @@ def new_objects(roots: Mapping[Any, Any], known: Container[int], label: str) -> 
 
 
 class Originals:
-    """Objects by key, each held only while something else has it too."""
+    """Holds objects by key, each only while something else has it too."""
 
     def __init__(self) -> None:
         self._weak: dict[Any, weakref.ref[Any]] = {}
@@ -165,11 +164,12 @@ class Originals:
         self.update(kept)
 
     def forget(self, value: Any) -> None:
-        """One that it holds strongly."""
+        """Drops an object that is held strongly, such as a list or a dict."""
         for key in self._strong.pop(id(value), (None, ()))[1]:
             self._ids.pop(key, None)
 
     def held(self) -> set[int]:
+        """Returns the ids of the objects that are held strongly."""
         return set(self._strong)
 
     def let_go(self, holders: Mapping[int, int]) -> None:

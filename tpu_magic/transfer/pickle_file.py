@@ -1,4 +1,9 @@
-"""A memory file of pickles whose large buffers lie beside them, ready to be mapped."""
+"""Writes and maps a file of pickles whose large buffers lie beside their streams.
+
+The inputs lie in one such memory file, which each core maps copy-on-write. A copy for each of 8 cores could exhaust the
+host's RAM, and /dev/shm is small. The notebook's own memory is copied into the file for each run and never remapped,
+since another thread may write to it or free it at any moment.
+"""
 
 import mmap
 import os
@@ -19,7 +24,7 @@ _TRAILER = struct.Struct("Q")
 
 
 class TooLarge(Exception):
-    """The pickle has outgrown its budget."""
+    """Says that a pickle has outgrown its budget."""
 
     def __init__(self, needed: int) -> None:
         self.needed = needed
@@ -27,7 +32,7 @@ class TooLarge(Exception):
 
 @dataclass
 class PickleTarget:
-    """A pickler's target. It refuses before it grows past `budget`, and copies no large buffer."""
+    """Collects a pickler's output. It raises TooLarge before it grows past `budget`, and copies no large buffer."""
 
     budget: float = float("inf")
     # How many copies of the stream will exist; a large buffer exists once.
@@ -45,7 +50,7 @@ class PickleTarget:
         self.stream.append(bytes(data))
 
     def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
-        """The pickler's buffer_callback: true leaves the buffer in the stream."""
+        """Serves as the pickler's buffer_callback. Returning True leaves the buffer in the stream."""
         raw = buffer.raw()
         if raw.nbytes < LARGE_BUFFER:
             return True
@@ -59,7 +64,7 @@ class PickleTarget:
 
 
 def write_pickle_file(fd: int, entries: Mapping[str, PickleTarget], note: Any = None) -> None:
-    """Fills an empty file."""
+    """Writes the pickles and `note` into an empty file, with each stream and buffer at the start of a page."""
     position = 0
     written_at: dict[tuple[int, int], tuple[int, int]] = {}
 
@@ -84,7 +89,7 @@ def write_pickle_file(fd: int, entries: Mapping[str, PickleTarget], note: Any = 
 
 
 class PickleFile:
-    """Maps one privately: all readers share the pages, and one that writes to a page gets its own."""
+    """Maps a file of pickles privately: all readers share the pages, and one that writes to a page gets its own."""
 
     def __init__(self, fd: int) -> None:
         self._index: dict[str, tuple[tuple[int, int], list[tuple[int, int]]]] = {}
@@ -107,11 +112,11 @@ class PickleFile:
         return (self._view[start:end] for start, end in self._index[name][1])
 
     def copies(self, name: str) -> list[bytearray]:
-        """The buffers in ordinary memory, which outlives the mapping."""
+        """Returns copies of the buffers in ordinary memory, which outlives the mapping."""
         return [bytearray(buffer) for buffer in self.buffers(name)]
 
     def is_written(self, buffer: memoryview) -> bool | None:
-        """Whether this process has changed it; None if it does not lie in this parcel."""
+        """Says whether this process has changed the buffer, or returns None if it does not lie in this file."""
         view, page_size = self._view, mmap.PAGESIZE
         if not view or not 0 <= (start := address_of(buffer) - address_of(view)) < len(view):
             return None
@@ -124,7 +129,7 @@ class PickleFile:
         return any(os.pread(self._file.fileno(), page_size, at) != bytes(view[at : at + page_size]) for at in offsets)
 
     def release(self) -> bool:
-        """Unmaps it unless one of its buffers is still in use, and returns whether it has."""
+        """Unmaps the file unless one of its buffers is still in use, and returns whether it has."""
         if not self._view:
             return True
         mapping: Any = self._view.obj

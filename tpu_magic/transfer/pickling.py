@@ -1,4 +1,4 @@
-"""The pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
+"""Defines the pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
 
 import functools
 import importlib
@@ -25,7 +25,7 @@ _CACHED: Any = type(functools.cache(len))
 
 
 def submodules_named(modules: Iterable[Any], words: Iterable[str]) -> list[str]:
-    """After `import a.b` the notebook has only `a`, and importing that need not bring `a.b`."""
+    """Returns the loaded submodules that the words name. After `import a.b`, importing `a` need not bring `a.b`."""
     pending, found = [value.__name__ for value in modules if isinstance(value, ModuleType)], list[str]()
     while pending:
         parent = pending.pop()
@@ -39,7 +39,7 @@ _dumping = threading.local()
 
 
 def _find_submodules(usual: Callable[..., Any], code: CodeType, values: Iterable[Any]) -> Any:
-    """cloudpickle's own search goes through all loaded modules, for each module that each function uses."""
+    """Replaces cloudpickle's search, which goes through all loaded modules for each one that a function uses."""
     if not getattr(_dumping, "is_ours", False):
         return usual(code, values)
     return [sys.modules[name] for name in submodules_named(values, code.co_names)]
@@ -69,7 +69,7 @@ class Unpickler(pickle.Unpickler):
     def __init__(
         self, stream: bytes, buffers: Iterable[Any], supply: Callable[[Any], Any], *, shared: bool = True
     ) -> None:
-        """With `shared`, large tensors live in `buffers`; without, they get ordinary memory."""
+        """Prepares to load. With `shared`, large tensors live in `buffers`; without, they get ordinary memory."""
         super().__init__(io.BytesIO(stream), buffers=buffers)
         self._replacements: dict[str, Any] = {supplied.__name__: supply}
         if not shared:
@@ -95,11 +95,14 @@ class Pickler(cloudpickle.Pickler):
             self.globals_ref[id(namespace)] = Supplied("globals")
 
     def wants_global(self, name: str) -> bool:
-        """Whether a function of the namespace takes this global along."""
+        """Says whether a function of the namespace takes this global along."""
         return True
 
     def named_definitions(self) -> dict[str, Any]:
-        """pickle finds a class by its name, so torch.save(model) needs `Net` even if the code never says it."""
+        """Returns the pickled functions and classes that the namespace has under their own names.
+
+        pickle finds a class by its name, so torch.save(model) needs `Net` even if the code never says it.
+        """
         pairs = [(definition.__name__, definition) for definition in self.definitions]
         return {name: definition for name, definition in pairs if self.namespace.get(name) is definition}
 
@@ -187,7 +190,7 @@ def bytes_of(storage: Any) -> Any:
 
 
 def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    """Views of one storage stay views of one storage, since pickle remembers the storage."""
+    """Pickles a storage as one buffer. Its views stay views of one storage, since pickle remembers it."""
     rebuild = _storage_over if storage.nbytes() >= LARGE_BUFFER else _storage_from
     return rebuild, (pickle.PickleBuffer(bytes_of(storage)),)
 

@@ -17,7 +17,7 @@ MISSING = object()
 
 
 class Place(NamedTuple):
-    """One of them. `get` gives MISSING once it is empty."""
+    """Reads and sets one attribute, item, default or closure cell. `get` returns MISSING once it is empty."""
 
     name: str
     get: Callable[[], Any]
@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 
 def is_own(kind: type) -> bool:
-    """Whether the class comes from the notebook or from one of the user's files."""
+    """Says whether the class comes from the notebook or from one of the user's files."""
     module = sys.modules.get(str(kind.__module__))
     return kind.__module__ == "__main__" or not is_library(getattr(module, "__file__", None) or "<frozen ")
 
@@ -35,7 +35,7 @@ def is_own_module(module: Any) -> bool:
 
 
 def item(holder: Any, key: Any) -> Place:
-    """Not through the holder's own methods, which may do anything."""
+    """Returns the place of a dict's item. It bypasses the holder's own methods, which may do anything."""
     name = key if type(key) is str else ""
     return Place(
         name, functools.partial(dict.get, holder, key, MISSING), functools.partial(dict.__setitem__, holder, key)
@@ -45,7 +45,7 @@ def item(holder: Any, key: Any) -> Place:
 def places_in(
     roots: list[Any], enters: Callable[[Any], bool], most: int, *, with_globals: bool = False
 ) -> Iterator[tuple[Place, Any]]:
-    """Each with its value, nearest first. `enters` says whether to look into an object of a library's class."""
+    """Yields each place with its value, nearest first. `enters` says whether to look into a library's object."""
     pending, seen = deque(roots), dict[int, Any]()
     while pending and most > 0:
         value = pending.popleft()
@@ -60,7 +60,7 @@ def places_in(
 
 
 def _held_by(value: Any) -> list[Any]:
-    """What it leads to, other than through a place."""
+    """Returns what the value leads to other than through a place."""
     kind = type(value)
     if kind in (list, tuple):
         return list(value) if len(value) <= LONGEST else []

@@ -1,7 +1,8 @@
 """Takes secrets out of data that is about to be stored, and puts them back as it is read.
 
-Each is overwritten with as many asterisks, so that a pickle stays valid. What is stored beside it is only where the
-secret was found, by which another kernel can take its own.
+Each is overwritten with as many asterisks, so that a pickle stays valid. That is done to the bytes as they are written,
+so no object that holds the secret can be missed. What is stored beside it is only where the secret was found, by which
+another kernel can take its own.
 """
 
 import re
@@ -20,7 +21,7 @@ _ENCODINGS = ("utf-8", "utf-32-le")
 
 
 class Gap(NamedTuple):
-    """Where a secret has been taken out."""
+    """Says where a secret has been taken out, and where it was found."""
 
     start: int
     length: int
@@ -33,7 +34,7 @@ def _encoded(secret: str, encoding: str) -> bytes:
 
 
 class SecretFilter:
-    """Takes the known secrets, each with where it was found."""
+    """Masks the known secrets in bytes. It is built from a dict of each secret and where it was found."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
         # A word that is wrongly masked in a log costs little, but in stored data it would be lost.
@@ -65,7 +66,7 @@ class SecretFilter:
         return any(secret in text for secret in self._secrets)
 
     def fillings(self, gaps: Iterable[Gap]) -> dict[Gap, bytes]:
-        """For the gaps of another kernel: the secret that this one has in the same place, if there is just one."""
+        """Returns for each gap that another kernel left this one's secret of the same origin, if just one fits."""
         found = {}
         for gap in gaps:
             own = (_encoded(secret, gap.encoding) for secret, origin in self._secrets.items() if origin == gap.origin)
@@ -75,7 +76,7 @@ class SecretFilter:
 
 
 def put_back(target: Any, offset: int, fillings: Mapping[Gap, bytes]) -> None:
-    """`target` has a file's bytes from `offset` on."""
+    """Writes the secrets back into `target`, which has a file's bytes from `offset` on."""
     view = memoryview(target)
     for gap, secret in fillings.items():
         if offset <= gap.start <= offset + view.nbytes - gap.length:
@@ -83,6 +84,6 @@ def put_back(target: Any, offset: int, fillings: Mapping[Gap, bytes]) -> None:
 
 
 def may_hold_text(buffer: Any) -> bool:
-    """For a pickle's buffer. Searching gigabytes of numbers would only take time."""
+    """Says whether a pickle's buffer is worth searching for secrets. Gigabytes of numbers would only take time."""
     view = memoryview(buffer)
     return view.itemsize == 1 or view.format.lstrip("<>=@") not in tuple("hHiIlLqQefdg")

@@ -24,7 +24,7 @@ _TOKEN = re.compile(
 
 
 def find_secrets(variables: Mapping[Any, Any], sources: list[str]) -> Secrets:
-    """By their names, by their forms, and by the calls in `sources` that have fetched them."""
+    """Finds secrets by their names, by their forms, and by the calls in `sources` that have fetched them."""
     found = {token: IN_THE_CODE for source in sources for token in _tokens_in(source)}
     fetched = {name for source in sources for name in _fetched_in(source)}
     pending = deque((name, name, value, 0) for name, value in list(variables.items()) if _is_searched(name))
@@ -64,7 +64,7 @@ def _secrets_in(name: str, value: str | bytes) -> list[str]:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its name, if it has one."""
+    """Yields what the value holds, each part with its name or ""."""
     kind = type(value)
     if is_machinery(value):
         return
@@ -104,5 +104,5 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_empty(value: Any) -> bool:
-    """Each layer of a model has a dozen empty tables."""
+    """Says whether the value is an empty dict or set, of which each layer of a model has a dozen."""
     return type(value) in (dict, OrderedDict, set) and not value

@@ -11,7 +11,7 @@ from tpu_magic.transfer.pickling import Pickler, Unpickler, supplied
 
 
 class _ThreadCopier(Pickler):
-    """What cannot be copied, such as a lock or a queue, stays shared. So do large data."""
+    """Pickles for another thread. Large data stay shared, as does what cannot be copied, such as a lock or queue."""
 
     def __init__(self, target: PickleTarget, namespace: dict[str, Any]) -> None:
         super().__init__(target, namespace)
@@ -42,7 +42,7 @@ class _ThreadCopier(Pickler):
 
 
 def copy_for_thread(value: Any, namespace: dict[str, Any], new_namespace: dict[str, Any]) -> Any:
-    """The copied functions of `namespace` get `new_namespace` as their globals."""
+    """Returns a copy of the value, in which the functions of `namespace` have `new_namespace` as their globals."""
     target = PickleTarget()
     copier = _ThreadCopier(target, namespace)
     copier.dump(value)

@@ -1,4 +1,4 @@
-"""Reducers for the objects of torch that refuse to be pickled. Only for a process that has imported torch."""
+"""Pickles the objects of torch that refuse to be pickled. Import it only in a process that has imported torch."""
 
 import io
 from typing import Any
@@ -25,7 +25,7 @@ def _load_script(archive: bytes) -> Any:
 
 
 def _blank_parametrized(plain: type, names: list[str]) -> Any:
-    """A module under weight_norm or the like has a class of its own, with a property for each tensor."""
+    """Returns a blank module under weight_norm or the like, which has its own class with a property per tensor."""
     module: Any = object.__new__(plain)
     parametrize._inject_new_class(module)
     for name in names:

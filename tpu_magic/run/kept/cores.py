@@ -1,4 +1,4 @@
-"""Cores that outlive a cell: who may run on them, when they end, and what is said of them."""
+"""Decides which cells may run on kept cores, ends those cores, and tells the user what became of them."""
 
 import time
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _FOR_THE_EXIT_CODE = 0.5
 
 @dataclass
 class KeptCores:
-    """Idle, or running a later cell."""
+    """Holds a group of cores that outlives its cell, and what the kernel knows of their variables."""
 
     group: CoreGroup
     sync: KeptSync
@@ -35,7 +35,7 @@ class KeptCores:
     failed_slot: int | None = None
 
     def check(self, request: Request, layout: Layout, mode: Mode | None = None) -> None:
-        """`mode` is the one that the code needs, once that is known."""
+        """Raises BadUsage if the request cannot run on these cores. `mode` is the one that its code needs, if known."""
         job, options = self.group.job, request.options
         wanted = options.mode if options.mode != "auto" else job.mode if mode in (None, "single", "cores") else mode
         if options.cores and layout != job.layout:
@@ -49,6 +49,7 @@ class KeptCores:
         raise BadUsage(f"{problem}. Add {_flag_for(request)} to end them and their variables first.")
 
     def holdings(self, report: Report) -> str:
+        """Returns the sentence that says which chips and memory the cores hold."""
         job, slots = self.group.job, report.slots
         held = [] if job.layout.virtual or job.mode == "once" else ["the chips"]
         hbm = sum(slot.counters[c.HBM_USED] for slot in slots)
@@ -60,7 +61,7 @@ class KeptCores:
         return f"{who} {what}{chips}. `--new-cores` or `%tpu_reset` ends that."
 
     def death(self) -> str:
-        """How they have died while idle, if they have."""
+        """Returns how the cores have died while idle, or "" if they live."""
         group, end = self.group, time.monotonic() + _FOR_THE_EXIT_CODE
         gone = self._gone(group.look())
         while gone and not group.death and time.monotonic() < end:
@@ -86,7 +87,7 @@ class KeptCores:
 
 
 def _reads(request: Request) -> set[str]:
-    """What the cell reads before assigning it, also through the notebook's functions."""
+    """Returns the names that the cell reads before assigning them, also through the notebook's functions."""
     reads = analyse(request.tree)
     pending, found = list(reads.inputs), set()
     while pending:
@@ -102,23 +103,24 @@ def _flag_for(request: Request) -> str:
 
 
 class KeptCoresManager:
-    """One kernel's kept cores, or the news that they are gone."""
+    """Holds one kernel's kept cores, or the diagnosis of their loss until a cell has been told."""
 
     def __init__(self) -> None:
         self.cores: KeptCores | None = None
         self._loss: Diagnosis | None = None
         # The variables that only the lost cores had before their last cell.
         self._needed: set[str] = set()
-        # The next cell is the first on other cores, and has not asked for them.
+        # A cell has been refused for the loss, so the next one gets a notice that its cores are new.
         self._has_told = False
 
     def living(self, namespace: Mapping[str, object]) -> KeptCores | None:
+        """Returns the kept cores if they still live, and otherwise notes their loss."""
         if self.cores and (cause := self.cores.death()):
             self.lose(cause, namespace)
         return self.cores
 
     def admit(self, request: Request) -> tuple[KeptCores | None, list[str]]:
-        """The cores for it, if it runs on kept ones, and notices. Raises RunError once after a loss."""
+        """Returns the kept cores that the request runs on, if any, and notices. Raises RunError once after a loss."""
         if request.program.argv is not None:
             self.make_way("a script", "`--new-cores`", may_end=request.options.new_cores)
             return None, []
@@ -134,7 +136,7 @@ class KeptCoresManager:
         return cores, ["This cell runs on new cores, since the kept ones were lost."] * has_told
 
     def make_way(self, what: str, flag: str, *, may_end: bool) -> None:
-        """For what needs cores of its own."""
+        """Frees the chips for a script or a map. Raises BadUsage if there are kept cores that it may not end."""
         if may_end:
             self.end()
         elif self.living({}):
@@ -143,6 +145,7 @@ class KeptCoresManager:
     def lose(
         self, cause: str, namespace: Mapping[str, object], more_names: frozenset[str] = frozenset(), offer: str = ""
     ) -> None:
+        """Stops the cores, and prepares the error that tells the next cell which variables went with them."""
         assert self.cores
         cores, self.cores = self.cores, None
         if cores.group.state != "stopped":
@@ -158,7 +161,7 @@ class KeptCoresManager:
         self._loss = finding("cores-lost", message + offer)
 
     def only_theirs(self) -> list[str]:
-        """The variables that would be lost with the cores."""
+        """Returns the variables that would be lost with the cores."""
         known_variables = self.cores.sync.known_variables if self.cores else None
         return sorted(
             name
@@ -167,7 +170,7 @@ class KeptCoresManager:
         )
 
     def end(self) -> None:
-        """At the user's wish, so that no later cell is told."""
+        """Ends the cores at the user's wish, so no later cell is told of a loss."""
         cores, self.cores, self._loss, self._has_told = self.cores, None, None, False
         if cores and cores.group.state != "stopped":
             try:

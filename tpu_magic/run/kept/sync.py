@@ -1,4 +1,4 @@
-"""What has changed in the notebook since the last cell on kept cores, and on the cores in that cell."""
+"""Tracks what the notebook has changed since the last cell on kept cores, and what that cell changed on the cores."""
 
 import ast
 import contextlib
@@ -29,7 +29,7 @@ _SEEDS = re.compile(r"seed\w*\s*\(")
 
 
 class KeptSync:
-    """Keeps one set of cores' mirror true."""
+    """Keeps the `KnownVariables` of one group of kept cores up to date."""
 
     def __init__(self, request: Request, environment: Mapping[str, str]) -> None:
         self.known_variables = KnownVariables()
@@ -41,7 +41,10 @@ class KeptSync:
         self._run_id, self._keys = "", frozenset[int]()
 
     def catch_up(self, notebook: Notebook) -> None:
-        """A variable that is given its old value anew, or a generator its old seed, shows only in the code."""
+        """Reads the ordinary cells that have run since the last call.
+
+        Only their code shows that a variable was assigned its old value again, or a generator its old seed.
+        """
         cells, self._cells_read = notebook.history[self._cells_read :], len(notebook.history)
         for cell in cells:
             if not cell.startswith("get_ipython().run_cell_magic('tpu_train'"):
@@ -52,13 +55,17 @@ class KeptSync:
                     note_writes(self.known_variables, tree, notebook.namespace)
 
     def prepare(self, request: Request) -> None:
+        """Marks what must be sent even if it looks unchanged, before the inputs are packed."""
         self.catch_up(request.notebook)
         for name in self.known_variables.keys() & request.given.keys():
             self.known_variables[name].is_reassigned = True
         force(self.known_variables, [request.variables[name] for name in request.options.send])
 
     def notices(self, update: Update) -> list[str]:
-        """Raises RunError if it cannot be told whether the notebook's value or the cores' is the newer."""
+        """Returns a notice if the notebook's values replace what the cores have changed.
+
+        Raises RunError if it cannot be told whether the notebook's value or the cores' is the newer.
+        """
         patched = {patch.key: patch for patch in update.patches}
         if names := sorted(
             {update.objects[key] for key in self.known_variables.doubted & update.objects.keys() - patched.keys()}
@@ -77,6 +84,7 @@ class KeptSync:
         return [f"The notebook's newer values replace what the cores had made of {listed(names)}."] * bool(names)
 
     def kept_update(self, request: Request, packed_cell: PackedCell, environment: Mapping[str, str]) -> KeptUpdate:
+        """Returns what the cores must know of the notebook for this cell, besides its inputs."""
         update, known_variables = packed_cell.update, self.known_variables
         assert update
         sync_states = {name: known_variables[name].sync_state for name in update.reached}
@@ -114,7 +122,7 @@ class KeptSync:
     def note_cell(
         self, run: Run, request: Request, packed_cell: PackedCell, endings: Iterable[e.CellEnded], applied: list[int]
     ) -> None:
-        """`applied` are the results that the notebook now has."""
+        """Records what both sides have after a cell. `applied` are the results that the notebook has taken."""
         known_variables, variables, endings, update = (
             self.known_variables,
             request.variables,
@@ -159,7 +167,7 @@ class KeptSync:
                 known_variables[name].referenced = referenced - {name}
 
     def note_restored(self, notebook: Notebook, results: Results, applied: list[int]) -> None:
-        """Of the last cell, so that the cores are not sent what they have given."""
+        """Records a restore of the last cell's results, so that the cores are not sent their own values back."""
         self._note_applied(notebook.namespace, results, applied, set(), {})
 
     def _changed_keys(self, results: Results, positions: list[int] | None) -> set[int]:
@@ -170,7 +178,7 @@ class KeptSync:
     def _note_applied(
         self, variables: Mapping[str, Any], results: Results, applied: list[int], keys: set[int], values: dict[str, Any]
     ) -> None:
-        """`keys` and `values` are the objects and variables that are in step apart from those."""
+        """Marks the applied results as in step, and also the objects in `keys` and the variables in `values`."""
         known_variables, entries = self.known_variables, results.manifest.entries
         changed = self._changed_keys(results, applied)
         names = [name for at in applied for name in entries[at].binds] + [*results.manifest.imports] * bool(applied)

@@ -1,4 +1,4 @@
-"""What a run started from: code, versions and settings. Of variables, only single numbers."""
+"""Describes for the record what a run started from: code, versions, settings, and variables that are numbers."""
 
 import ast
 import functools
@@ -64,7 +64,7 @@ def describe_request(request: Request, layout: Layout, mode: str, notebook: str,
 
 
 def _numbers(request: Request, sent: Inputs) -> dict[str, str]:
-    """Such as `LR`, `CFG.epochs` and `config['depth']`, among what the code reads."""
+    """Returns the single numbers that the code reads, such as `LR`, `CFG.epochs` and `config['depth']`."""
     found, variables = {}, request.variables
     for name in sorted({*request.given, *sent.values, *sent.named} & variables.keys())[:_MOST_NUMBERS]:
         value = variables[name]
@@ -77,7 +77,7 @@ def _numbers(request: Request, sent: Inputs) -> dict[str, str]:
 
 
 def _definition_sources(notebook: Notebook, definitions: Iterable[Any]) -> dict[str, str]:
-    """Only the definitions: the rest of their cells may hold data."""
+    """Returns the source of each function and class that was sent. The rest of their cells may hold data."""
     sent = {id(definition) for definition in definitions}
     names = [name for name, value in list(notebook.namespace.items()) if id(value) in sent]
     sources = {}

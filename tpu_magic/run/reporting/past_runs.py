@@ -1,4 +1,4 @@
-"""`%tpu_runs`, `tpu-magic runs` and `tpu_magic.runs`."""
+"""Lists, shows and exports past runs, for `%tpu_runs`, `tpu-magic runs` and `tpu_magic.runs`."""
 
 import contextlib
 from pathlib import Path

@@ -25,7 +25,7 @@ _MOST_NOTICES = 20
 
 
 class Presenter:
-    """Each view has a fuse, so that a fault turns off that one alone."""
+    """Shows and records one run. Each view runs under a `FaultGuard`, so a fault turns off that one alone."""
 
     def __init__(self, run: Run, heading: Heading, screen: Screen, description: Callable[[], dict[str, Any]]) -> None:
         self._run, self._heading, self.screen = run, heading, screen
@@ -57,7 +57,7 @@ class Presenter:
 
     @property
     def _elapsed(self) -> float:
-        """The run's one clock, for the dashboard, the summary and the record."""
+        """Returns the seconds since the run began, which the dashboard, the summary and the record all use."""
         return time.monotonic() - self._began
 
     def begin_attempt(self) -> None:
@@ -73,7 +73,7 @@ class Presenter:
             self.mark(text)
 
     def warn(self, warning: Diagnosis, *, beside_others: bool = False) -> None:
-        """One of each code, unless `beside_others`."""
+        """Adds a warning to the run, but only one of each code unless `beside_others` is set."""
         if beside_others or all(known.code != warning.code for known in self._run.warnings):
             self._run.warnings.append(warning)
             self.mark(f"Warning: {warning.code}")
@@ -114,13 +114,13 @@ class Presenter:
             )
 
     def _log_earlier_output(self, newer: list[tuple[int | None, bytes]]) -> None:
-        """A core tells of a secret before it prints it, and yet that news can come one report later."""
+        """Logs output one report late, since the news of a secret can come one report after the secret is printed."""
         earlier, self._unlogged = self._unlogged, newer
         for rank, data in earlier:
             self._record("output", Recorder.log, "cell" if rank is None else f"core-{rank}", data)
 
     def _display(self, slot: int, bundle: dict[str, Any]) -> None:
-        """Like lines, what several cores display alike is shown once."""
+        """Shows a core's rich output. What several cores display alike is shown once."""
         rich = {mime: data for mime, data in bundle.items() if mime != "text/plain"}
         digest = hashlib.sha256(json.dumps(rich).encode()).hexdigest()
         if self._displays >= _MOST_DISPLAYS:
@@ -132,7 +132,7 @@ class Presenter:
             self.screen.display(bundle)
 
     def draw_activity(self, activity: str, ending: Diagnosis | None = None) -> None:
-        """In place of the cores, the alarm and its buttons."""
+        """Draws a line of text in place of the cores, the alarm and its buttons."""
         self._draw(snapshot=None, activity=activity, ending=ending)
 
     def _draw(self, **shown: Any) -> None:

@@ -1,6 +1,7 @@
-"""Passes a run's metrics, and the calls that core 0 forwards, on to trackers. None of them can hold up the run.
+"""Passes a run's metrics on to the trackers of `--log-to`, and core 0's calls on to the notebook's own trackers.
 
-The trackers of `--log-to`. Each imports its library only when it is opened.
+Trackers run in the kernel, so each value is logged once. Each has its own thread, so no network call can hold up a core
+or the Monitor. Each imports its library only when it is opened.
 """
 
 import functools
@@ -27,7 +28,7 @@ _MOST_WAITING = 100_000
 class Tracker(Protocol):
     """Takes one run's metrics."""
 
-    # For the summary.
+    # Where the metrics go, for the summary.
     place: str
 
     def __init__(self, run: Run, *, is_an_item: bool) -> None: ...
@@ -38,7 +39,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """The runs of one --name share a folder, and so a curve."""
+    """Writes metrics as TensorBoard events. The runs of one --name share a folder, and so a curve."""
 
     def __init__(self, run: Run, *, is_an_item: bool) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -58,7 +59,7 @@ class TensorBoard:
 
 
 class Wandb:
-    """Takes the notebook's own run, if it has one. The step is a metric, since wandb's own may never go back."""
+    """Logs to the notebook's wandb run, or to a new one. The step is a metric, since wandb's own may never go back."""
 
     def __init__(self, run: Run, *, is_an_item: bool) -> None:
         import wandb
@@ -91,7 +92,7 @@ def check_trackers(names: list[str]) -> None:
 
 
 class _TrackerThread:
-    """A thread for one recipient."""
+    """Makes the calls to one tracker in order, and turns its first failure into a notice."""
 
     def __init__(self, recipient: str, notices: deque[str]) -> None:
         self._recipient, self._notices = recipient, notices
@@ -127,7 +128,7 @@ class _TrackerThread:
 
 
 class TrackerForwarder:
-    """One run's. What it has to say for the summary is in `notices`."""
+    """Feeds the trackers of one run. Its lines for the summary are in `notices`."""
 
     def __init__(
         self, run: Run, remote: Mapping[Hashable, Any], namespace: Mapping[str, Any], mask: Callable[[str], str]
@@ -164,7 +165,7 @@ class TrackerForwarder:
         self._send([point[:3] for point in decision.points])
 
     def end_attempt(self) -> None:
-        """What only another core has logged is known to be the one curve of its name only now."""
+        """Sends the metrics that core 0 has not logged. Only at the end is it known whose curve counts for them."""
         self._send([(n, *p) for n, points in self._run.metrics.items() if n not in self._sent for p in points])
         self._offset, self._sent = 0, set()
 

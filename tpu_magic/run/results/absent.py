@@ -1,4 +1,4 @@
-"""The variables that a cell has assigned on the cores, and that the notebook does not have."""
+"""Remembers the variables that a cell has assigned on the cores, and that the notebook does not have."""
 
 import ast
 import sys
@@ -12,7 +12,7 @@ _WAYS_OUT = "Create it again in the cell that uses it, or add `--keep` to keep t
 
 
 class AbsentVariables:
-    """Explains each when a later cell asks for it, or imports it then.
+    """Explains a missing variable when a later cell asks for it, or makes its import then.
 
     An import waits if its library is not loaded yet, since that can take many seconds and gigabytes in the kernel.
     """
@@ -31,7 +31,7 @@ class AbsentVariables:
         *,
         with_imports: bool,
     ) -> None:
-        """Once results have been applied. An older value under such a name would pass for the cell's, and so goes."""
+        """Notes what is missing once results are applied. It deletes older values that would pass for the cell's."""
         manifest, lost = results.manifest, lost_values(results, applied)
         for entry in left_out(results, applied):
             for name in entry.binds:
@@ -72,7 +72,7 @@ class AbsentVariables:
 
 
 def _is_package(name: str, namespace: MutableMapping[str, Any]) -> bool:
-    """`import a.b` adds to an `a` that is there."""
+    """Says whether the variable is the module of that name, to which `import a.b` would only add."""
     return name in sys.modules and namespace.get(name) is sys.modules[name]
 
 

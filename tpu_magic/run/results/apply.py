@@ -1,4 +1,4 @@
-"""Gives a run's results to the notebook, and says what has come back."""
+"""Puts a run's results into the notebook, and says what has come back."""
 
 import shutil
 from typing import Any, BinaryIO
@@ -22,7 +22,7 @@ from tpu_magic.views.text import listed
 
 
 class ResultApplier:
-    """One run's. It adds its lines for the summary to `facts`."""
+    """Applies the results of one run, and adds its lines for the summary to `facts`."""
 
     def __init__(self, run: Run, request: Request, session: Session, facts: list[str], *, is_an_item: bool) -> None:
         self._run, self._request, self._session = run, request, session

@@ -1,4 +1,4 @@
-"""What the cores of a run have sent that is worth keeping: results, and word of checkpoints."""
+"""Follows the events in which the cores announce their results and checkpoints."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,22 +13,22 @@ from tpu_magic.transfer.to_notebook.manifest import Manifest
 
 
 class ResultCollector:
-    """Collects it over all attempts, and chooses at the end."""
+    """Notes the results and checkpoints of all attempts of a run, and chooses among them at the end."""
 
     def __init__(self, folder: Path, mask: Callable[[str], str]) -> None:
         self._folder, self._mask = folder, mask
-        # By file.
+        # By results file: the secrets that were taken out of it.
         self._secrets: dict[str, dict[Any, bytes]] = {}
         self._without_weights: Manifest | None = None
         self._of_checkpoint: Manifest | None = None
-        # The newest that the run has written or resumed from, and what tells it from the one before.
+        # The newest checkpoint that the run has written or resumed from, and what tells it from the one before.
         self.checkpoint: Path | None = None
         self.progress: str | None = None
         self.manifest: Manifest | None = None
         # Of the attempts that were retried, the one that got furthest.
         self._earlier = Manifest()
         self.is_from_an_earlier_attempt = False
-        # On kept cores, by the number of a node.
+        # On kept cores: the key of each shared object, by its number among the inputs.
         self.keys: dict[int, int] = {}
         self.start_attempt()
 
@@ -44,7 +44,7 @@ class ResultCollector:
         self.steps_at_checkpoint = 0
         self.adaptations: dict[str, None] = {}
         self._checksums: dict[str, set[int]] = {}
-        # About a resume that no step followed.
+        # The news of a resume that no step followed.
         self.nothing_left: e.NothingLeft | None = None
 
     @property
@@ -83,7 +83,10 @@ class ResultCollector:
     def results(
         self, inputs: Inputs, shared: Callable[[int], Any], memory: BinaryIO | None, *, succeeded: bool
     ) -> Results:
-        """Those of the last attempt. If that failed, those of the last checkpoint or of an attempt that got further."""
+        """Returns the last attempt's results, or after a failure maybe a checkpoint's or an earlier attempt's.
+
+        Those are taken if the last attempt has left no model, or, without a checkpoint, has got less far.
+        """
         manifest = self.manifest or Manifest()
         if not succeeded and not manifest.has_model and self._of_checkpoint and self._of_checkpoint.has_model:
             manifest = self._of_checkpoint

@@ -1,4 +1,4 @@
-"""The lines of a summary that account for everything a run made or changed."""
+"""Words the lines of a summary that account for everything a run made or changed."""
 
 from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.record.results import Applied, Results
@@ -46,7 +46,7 @@ def lost_facts(results: Results, applied: Applied) -> list[str]:
 
 
 def left_out(results: Results, applied: Applied) -> list[Entry]:
-    """By `--out`."""
+    """Returns the results that `--out` has kept out of the notebook."""
     done = {*applied.entries, *applied.failed}
     return [entry for at, entry in results.listed() if at not in done and not entry.is_wanted]
 
@@ -60,7 +60,7 @@ def success_facts(run_id: str, results: Results, applied: Applied) -> list[str]:
 
 
 def results_error(run_id: str, results: Results, applied: Applied) -> Diagnosis | None:
-    """If a variable of the notebook still has its old contents, which no later cell could tell."""
+    """Returns an error if a changed input still has its old contents in the notebook, which no cell could tell."""
     if applied.taken_back:
         message = f"The cell ran to its end, but no variable could be changed: {applied.taken_back}"
         return finding("results-left", message, fix=f"take the others by name, after {restore_command(run_id)}.")
@@ -79,7 +79,7 @@ def results_error(run_id: str, results: Results, applied: Applied) -> Diagnosis 
 
 
 def results_warning(results: Results, applied: Applied) -> Diagnosis | None:
-    """For models, data, and what `--out` names. A later cell that uses one of them gets an error."""
+    """Returns a warning if a model, data or a name in `--out` is lost. A later cell that uses it gets an error."""
     entries = results.manifest.entries
     if results.manifest.lost_matters or any(entries[at].role != "other" for at in applied.failed):
         return finding("results-left", lost_facts(results, applied)[0])

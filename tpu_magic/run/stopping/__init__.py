@@ -1,4 +1,4 @@
-"""Ends a cell early, without losing what it has trained. This runs in the kernel; `worker/commands.py` is the other side.
+"""Ends a cell early, without losing what it has trained. This runs in the kernel, and `worker/commands.py` obeys.
 
 The kernel cannot simply kill the cores, since their weights would be lost. Nor can it ask one of them at any moment:
 a core's last step ends only when all cores have made that step's collective. So it first brings all cores to the same

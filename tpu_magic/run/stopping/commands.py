@@ -1,4 +1,4 @@
-"""Gives orders to the cores of a cell that is being ended, and waits for what they do."""
+"""Sends commands to the cores of a cell that is being ended, and waits for what they do."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ PARKED = (c.Stage.DONE, c.Stage.FAILED)
 
 
 class CommandSender:
-    """`goes_on` gets the next report, and says whether to go on at all."""
+    """Writes and reads the cores' counters. `goes_on` fetches the next report, and says whether to keep waiting."""
 
     def __init__(self, group: CoreGroup, goes_on: Callable[[], bool]) -> None:
         self._group, self._limits, self._goes_on = group, group.job.limits, goes_on
@@ -28,6 +28,7 @@ class CommandSender:
         self._group.listen(0)
 
     def active(self) -> list[int]:
+        """Returns the slots that run the user's code: the cores during a spawn, and otherwise the job processes."""
         cores = self._cores if self.is_spawning() else ()
         return [slot for slot in cores if self.read(slot, c.PID)] or self._job_processes
 
@@ -38,13 +39,14 @@ class CommandSender:
         return now - self._marks[key][1]
 
     def is_alive(self, slot: int) -> bool:
-        """Whether its agent can still answer."""
+        """Says whether the slot's heartbeat thread can still answer."""
         is_running = self._group.report.slots[slot].is_running
         return is_running and self._since(slot, "beat", self.read(slot, c.HEARTBEAT)) < self._limits.silent_rescuer
 
     def still_for(self, slot: int) -> float:
+        """Returns for how many seconds the slot has made no progress."""
         mark = [self.read(slot, counter) for counter in (c.STEPS, c.TICKS, c.COLLECTIVES, c.GRAPHS, c.SEND_RESULTS)]
-        is_compiling = self.read(slot, c.COMPILING) and self.is_alive(slot)  # only its agent can say that it is over
+        is_compiling = self.read(slot, c.COMPILING) and self.is_alive(slot)  # only the heartbeat clears COMPILING
         return self._since(slot, "progress", (mark, is_compiling and time.monotonic()))
 
     def wait(self, condition: Callable[[], bool], seconds: float) -> bool:

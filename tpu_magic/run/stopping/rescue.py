@@ -12,9 +12,9 @@ from tpu_magic.run.results.collect import ResultCollector
 from tpu_magic.run.stopping.commands import PARKED, CommandSender
 from tpu_magic.run.stopping.resync import interrupt_in_step, resync
 
-# A core that has not moved for this long is blocked, and so as good as held. One that moves gets the second.
+# A core that has not moved for _STILL seconds is blocked, and so as good as held. One that moves gets _TO_HOLD.
 _STILL, _TO_HOLD = 0.7, 2.0
-# For an interrupt to arrive. A core inside optimizer.step() is left alone for three seconds.
+# Seconds for an interrupt to arrive. A core inside optimizer.step() is left alone for three seconds.
 _TO_INTERRUPT = 4.0
 _SENDERS_TRIED = 2
 _TICK = 0.02
@@ -23,7 +23,7 @@ _NOTICEABLE = 2.0
 
 
 def is_worth_a_rescue(ending: Ending, *, is_redone: bool) -> bool:
-    """`is_redone` says that another attempt follows, and has all of this one's that matters."""
+    """Says whether to rescue. `is_redone` means that another attempt follows and loses nothing of this one."""
     if ending.diagnosis is None:
         return ending.status == "stopped"
     # Short of RAM, a copy of the weights could take the kernel down.
@@ -38,7 +38,7 @@ def rescue(
     interrupts: Callable[[], int],
     keeps_cores: bool,
 ) -> None:
-    """With `keeps_cores`, cores that turn out to be in step are brought to rest, for the next cell."""
+    """Has a core send its results. With `keeps_cores`, cores that are in step are left ready for the next cell."""
     by_interrupt, began = ending.unwinds and ending.button is None, time.monotonic()
     unsaid = [f"Taking what was trained from the cores. {'Another ' if by_interrupt else ''}Interrupt skips this."]
 
@@ -59,7 +59,7 @@ def rescue(
 
 
 def await_checkpoint(group: CoreGroup, ending: Ending, presenter: Presenter, interrupts: Callable[[], int]) -> None:
-    """One that a core has taken, and is still writing."""
+    """Waits for a checkpoint that a core has taken and is still writing."""
     by_interrupt = ending.unwinds and ending.button is None
 
     def goes_on() -> bool:
@@ -78,7 +78,7 @@ def await_checkpoint(group: CoreGroup, ending: Ending, presenter: Presenter, int
 
 
 class _Rescue(CommandSender):
-    """Holds or unwinds all cores, and then has one give its results."""
+    """Holds or unwinds all cores, and then has one send its results."""
 
     def __init__(
         self, group: CoreGroup, goes_on: Callable[[], bool], collector: ResultCollector, is_deadlocked: bool
@@ -87,7 +87,7 @@ class _Rescue(CommandSender):
         self._collector, self._is_deadlocked = collector, is_deadlocked
 
     def run(self, unwinding: bool, *, keeps_cores: bool) -> bool:
-        """With `unwinding`, the cell gets a KeyboardInterrupt first. Returns whether that reached every core."""
+        """Makes the rescue, with `unwinding` after a KeyboardInterrupt. Returns False if that missed a core."""
         self._group.listen(0)
         if keeps_cores and not unwinding and resync(self, self._group):
             return True
@@ -108,7 +108,7 @@ class _Rescue(CommandSender):
         return self.read(slot, c.STAGE) in PARKED or not self.is_alive(slot)
 
     def _unwinding(self) -> list[int]:
-        """For each core that is still in the user's code, whether the interrupt has reached it."""
+        """Says, for each core that is still in the user's code, whether the interrupt has reached it."""
         running = (slot for slot in self.active() if self.read(slot, c.STAGE) == c.Stage.RUNNING)
         return [self.read(slot, c.UNWINDING) for slot in running if self.is_alive(slot)]
 
@@ -128,23 +128,26 @@ class _Rescue(CommandSender):
         return True
 
     def _needed(self) -> list[int]:
-        """The first giver, and those that are behind it: its last step ends only with theirs."""
+        """Returns the first sender and the cores that are behind it, since its last step ends only with theirs."""
         senders = self._senders()
         behind = (slot for slot in senders if self.read(slot, c.STEPS) < self.read(senders[0], c.STEPS))
         return [*senders[:1], *behind]
 
     def _senders(self) -> list[int]:
-        """On a TPU, the weights of a core that is ahead wait for a collective that will never end."""
+        """Returns the cores that could send, those furthest behind first.
+
+        On a TPU, the weights of a core that is ahead wait for a collective that will never end.
+        """
         able = (slot for slot in self.active() if self.read(slot, c.HAS_PROGRAM) and self.is_alive(slot))
         order = (c.IN_STEP, c.CALLS, c.COLLECTIVES, c.RANK)
         return sorted(able, key=lambda slot: [self.read(slot, key) for key in order])
 
     def _is_doomed(self) -> bool:
-        """Whether a collective that has not ended never will."""
+        """Says whether a collective that has not ended never will."""
         return self._is_deadlocked or False in [self.is_alive(slot) for slot in self.active()]
 
     def _with_weights(self, senders: list[int]) -> list[int]:
-        """Those whose device gets to the end of their last step."""
+        """Waits for the senders' devices, and returns the senders whose last step has ended."""
 
         def is_settled() -> bool:
             limit = self._limits.doomed_rescuer if self._is_doomed() else self._limits.stuck_rescuer
@@ -170,6 +173,6 @@ class _Rescue(CommandSender):
 
             self.wait(is_over, self._limits.rescue)
             self._group.listen(0)
-            # The next giver is no further back, and would wait for the same collective.
+            # The next sender is no further back, and would wait for the same collective.
             if has_sent() or self.is_called_off or (self.is_alive(sender) and self._is_doomed()):
                 return

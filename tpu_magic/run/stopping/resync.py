@@ -8,7 +8,7 @@ from tpu_magic.protocol.outcome import Ending
 from tpu_magic.run.core_group import CoreGroup
 from tpu_magic.run.stopping.commands import PARKED, CommandSender
 
-# These say nothing against the runtime.
+# After these diagnoses the runtime still works, so the cores may be kept.
 _HARMLESS = (
     *("user-error", "stopped", "cannot-send", "nested-spawn", "spmd-with-spawn"),
     *("checkpoint-unusable", "checkpoint-failed", "resume-changed", "nan-loss", "optimizer-detached"),
@@ -22,7 +22,10 @@ def may_survive(ending: Ending) -> bool:
 
 
 def interrupt_in_step(cores: CommandSender, limits: Limits) -> None:
-    """Cores that do not soon end a step are stopped before one and the same collective."""
+    """Interrupts all cores at one step, or if they do not soon end one, before one and the same collective.
+
+    Cores that differ by a collective would pair the wrong calls in the next cell.
+    """
 
     def has_arrived() -> bool:
         running = (slot for slot in cores.active() if cores.read(slot, c.STAGE) <= c.Stage.RUNNING)
@@ -37,7 +40,7 @@ def interrupt_in_step(cores: CommandSender, limits: Limits) -> None:
 
 
 class _Patience:
-    """So many seconds, from the end of the last compile."""
+    """Times out after so many seconds, counted from the end of the last compile."""
 
     def __init__(self, cores: CommandSender, seconds: float) -> None:
         self._cores, self._seconds, self._since = cores, seconds, time.monotonic()
@@ -49,7 +52,7 @@ class _Patience:
 
 
 def resync(cores: CommandSender, group: CoreGroup) -> bool:
-    """Whether they are at rest now. Core 0 has then given its results, as in a rescue."""
+    """Brings the cores to rest if they are in step, and says whether it has. Core 0 has then sent its results."""
     limits, stages = group.job.limits, lambda: cores.of_active(c.STAGE)
     if not all(cores.of_active(c.STAYS)) or (cores.is_spawning() and group.job.mode != "cores"):
         return False

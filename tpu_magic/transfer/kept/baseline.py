@@ -1,4 +1,4 @@
-"""What a core carries into a later cell: the objects that the notebook has too, and its own variables."""
+"""Tracks, on a kept core, the objects that the notebook has too, and the state in which a later cell finds them."""
 
 import sys
 from collections import deque
@@ -15,7 +15,7 @@ from tpu_magic.transfer.to_notebook.find_changes import Baseline, IsWritten
 
 
 class SharedObjects:
-    """One core's copies of the notebook's objects, by the keys that `transfer/kept/known_variables.py` has for them."""
+    """Holds one core's copies of the notebook's objects, by the keys that `known_variables.py` has for them."""
 
     def __init__(self, _: object = None) -> None:
         self.table = Originals()
@@ -23,24 +23,27 @@ class SharedObjects:
         self._promised: dict[int, Any] = {}
 
     def begin_cell(self, sent: Mapping[int, Any], namespace: Mapping[str, Any], replaced: Iterable[str]) -> None:
-        """`replaced` are variables that the cell does not read. Their memory must be free once it assigns them."""
+        """Adds the objects that were sent, and lets go of those that only the `replaced` variables hold.
+
+        The cell does not read those variables, and their memory must be free once it assigns them.
+        """
         self.table.update(sent)
         self._promised, held = {}, self.table.held()
         pending = deque(namespace[name] for name in replaced if name in namespace)
         while pending:
-            # Its holder, the queue, and getrefcount's argument.
+            # The three references are its holder's, the queue's, and getrefcount's argument.
             if sys.getrefcount(pending[0]) <= 3 + (id(pending[0]) in held):
                 self.table.forget(pending[0])
                 pending.extend(part for _, part in parts_in(pending[0]))
             pending.popleft()
 
     def forget(self, keys: frozenset[int]) -> None:
-        """The notebook has no copy of these. One that comes back later must get a new key on both sides."""
+        """Drops the keys whose objects the notebook lacks. One that comes back later gets a new key on both sides."""
         if keys:
             self.table.keep_only(self.table.living().keys() - keys)
 
     def add_new(self, variables: Mapping[str, Any], reached: Iterable[int], label: str) -> None:
-        """After a cell. The kernel gives the same keys to the copies that it gets."""
+        """Assigns keys to the objects that a cell has made. The kernel assigns the same keys to its copies."""
         living = self.table.living()
         moved = {key: successor_of(value) for key, value in living.items() if successor_of(value) is not value}
         living.update(moved)
@@ -48,7 +51,7 @@ class SharedObjects:
         self.table.update(moved | new_objects(roots, set(map(id, living.values())), label))
 
     def promise(self) -> frozenset[int]:
-        """Returns the keys of those that are left, and keeps them until the next cell has loaded."""
+        """Returns the keys of the objects that are left, and keeps those alive until the next cell has loaded."""
         self._promised = {}
         self.table.let_go({})
         self._promised = self.table.living()
@@ -62,7 +65,7 @@ class SharedObjects:
 
 
 class KeptBaseline:
-    """The variables and objects that a later cell reaches become inputs, like the ones that were sent."""
+    """Treats the variables and objects that a later cell reaches as inputs, like the ones that were sent."""
 
     def __init__(
         self,
@@ -103,12 +106,15 @@ class KeptBaseline:
         return self.baseline.survey(value, set(), None)[0]
 
     def is_untouched(self, name: str, value: Any) -> bool:
-        """For a name that the cell might have assigned."""
+        """Says whether a name that the cell might have assigned certainly still has its old object."""
         identity = self._identities.get(name)
         return identity is not None and identity.is_certain and identity.is_of(value)
 
     def has_changed(self, name: str, value: Any) -> bool:
-        """In place, or in a failed cell. One that cannot be pickled, such as a Trainer, has if it holds a model."""
+        """Says whether a variable that only the cores have was changed in place, or assigned in a failed cell.
+
+        One that cannot be pickled, such as a Trainer, counts as changed if it holds a model.
+        """
         if name in self._unreturned or name not in self._digests:
             return name in self._unreturned
         if self._digests[name] is None:

@@ -28,7 +28,7 @@ _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 
 
 class PartUpdate(NamedTuple):
-    """New values for some parts of the object that has this key."""
+    """Holds new values for some parts of the object that has this key."""
 
     key: int
     parts: dict[Any, Any]
@@ -66,6 +66,7 @@ def _is_keyed(value: Any) -> bool:
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
+    """Splits an object into the named parts that are compared and updated one by one."""
     if is_definition(value):
         return {name: part for name, part in update_in_place.definition_state(value).items() if name != "__module__"}
     if is_code(value) or is_remote(value):
@@ -120,12 +121,12 @@ class Digests(PickleTarget):
         self._buffers: dict[tuple[int, int], tuple[memoryview, int]] = {}
 
     def of(self, value: Any, key_of: Callable[[Any], int | None]) -> Any:
-        """The objects that have a key count only by that."""
+        """Returns the value's digest, or None if it cannot be pickled. An object that has a key counts only by that."""
         if type(value) in (bool, int, type(None)):
             return type(value), value
         if (key := key_of(value)) is not None:
             return "key", key
-        if type(value) in (dict, OrderedDict, set) and not value:  # a layer has a dozen
+        if type(value) in (dict, OrderedDict, set) and not value:  # a shortcut, since each layer has a dozen
             return type(value)
         self._sum = 0
         try:
@@ -149,7 +150,7 @@ class Digests(PickleTarget):
 
 
 class _Digester(Pickler):
-    """A function or class counts by which one it is. What it reads are variables of their own."""
+    """Pickles into a digest. A function or class counts by its identity, since its globals are separate variables."""
 
     def __init__(self, target: Digests, key_of: Callable[[Any], int | None]) -> None:
         super().__init__(target, {}, share_globals=False)
@@ -167,14 +168,14 @@ class _Digester(Pickler):
             and value.is_cpu
             and not value.is_quantized
         ):
-            # With its version, since loading the values that it has must undo what the cores have made of it.
+            # The version counts: loading the same values again must undo what the cores have made of the tensor.
             version, storage = 0 if value.is_inference() else value._version, value.untyped_storage()
             return tuple, ((version, *layout_of(value), self._key_of(storage), pickle.PickleBuffer(bytes_of(storage))),)
         return super().reducer_override(value)
 
 
 class Identity:
-    """Tells an object from any other, without keeping it alive. Where that takes its address, it may be fooled."""
+    """Recognises an object without keeping it alive. Without a weak reference, a reused address can fool it."""
 
     def __init__(self, value: Any) -> None:
         self._id, self._type = id(value), type(value)
@@ -194,7 +195,7 @@ class Identity:
 
 
 def apply_patch(target: Any, patch: PartUpdate) -> None:
-    """On a core. Raises TypeError if its copy cannot take the change."""
+    """Makes the notebook's change to a core's copy. Raises TypeError if the copy cannot take it."""
     parts = patch.parts
     if is_definition(target):
         state = {**update_in_place.definition_state(target), **parts}
@@ -242,7 +243,7 @@ def _patch_dict(target: Any, patch: PartUpdate) -> None:
 def _patch_array(target: Any, data: Any) -> None:
     if (target.shape, target.dtype) != (data.shape, data.dtype):
         raise TypeError("its shape or type has changed")
-    # A page that is written to becomes this core's own.
+    # Only what differs is written, since a page that is written to is no longer shared with the other cores.
     numpy = sys.modules["numpy"]
     differs = numpy.ones(target.shape, bool) if target.dtype.hasobject else target != data
     if differs.any():  # a view that cannot be written may have had it from its base
@@ -260,5 +261,5 @@ def _patch_tensor(target: Any, data: Any) -> None:
 
 
 def in_order(patch: PartUpdate) -> bool:
-    """A storage's comes before those of the tensors over it."""
+    """Returns a sort key that puts a storage's update before those of the tensors over it."""
     return "bytes" not in patch.parts

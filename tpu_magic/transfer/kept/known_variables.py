@@ -1,4 +1,4 @@
-"""What the kernel knows of the variables on kept cores, and so what a later cell has to send.
+"""Holds what the kernel knows of the variables on kept cores, and works out what a later cell has to send.
 
 Every object that both sides have goes by one key, however it is reached. So a change finds its copy also after either
 side has moved it to another variable or container.
@@ -17,7 +17,7 @@ from tpu_magic.transfer.models import ATOMS, unwrapped
 from tpu_magic.transfer.object_graph import Originals, is_definition, new_objects, parts_in
 from tpu_magic.units import MIB
 
-# The name has the same object on both sides; or the cores have assigned it, in a cell that has failed or otherwise.
+# "alike" has the same object on both sides. The cores have assigned the others: "unreturned" in a cell that failed.
 SyncState = Literal["alike", "unreturned", "theirs"]
 # Stands for all parts of an object.
 EVERY_PART = "<every part>"
@@ -27,7 +27,7 @@ _WORTH_SHARING = 16 * MIB
 
 @dataclass
 class Variable:
-    """One of the cores' variables. The identity and the digest are of the notebook's value when they last met."""
+    """Describes a variable of the cores. `identity` and `digest` are of the notebook's value at the last sync."""
 
     sync_state: SyncState
     # Whether the notebook made it, as opposed to a cell on the cores.
@@ -43,7 +43,7 @@ class Variable:
 
 
 class KnownVariables(dict[str, Variable]):
-    """By name. It keeps none of the notebook's objects alive."""
+    """Maps the cores' variable names to what is known of each. It keeps none of the notebook's objects alive."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,11 +57,11 @@ class KnownVariables(dict[str, Variable]):
         self.doubted: set[int] = set()
 
     def keys_by_id(self) -> dict[int, int]:
-        """An object with several keys goes by its lowest."""
+        """Returns each shared object's key by its id. An object with several keys goes by its lowest."""
         return {id(value): key for key, value in sorted(self.objects.living().items(), reverse=True)}
 
     def note_in_step(self, keys: Iterable[int], values: Mapping[str, Any]) -> None:
-        """The notebook's changes to these objects and variables have reached the cores."""
+        """Takes new digests of these objects and variables, once the cores have the notebook's changes to them."""
         known, digests = self.keys_by_id(), Digests()
 
         def key_of(value: Any) -> int | None:
@@ -78,7 +78,7 @@ class KnownVariables(dict[str, Variable]):
             variable.digest = digests.of(unwrapped(value), key_of)
 
     def keep_only(self, keys: Container[int]) -> None:
-        """A part that the cores have dropped loses its key, which must not look like a change in the notebook."""
+        """Forgets all other keys. That a part has lost its key must not look like a change in the notebook."""
         holders = self.ahead if any(key not in keys for key in self.objects.living()) else ()
         known = self.keys_by_id()
         before = {key: self._digests_now(key, known) for key in holders}
@@ -92,20 +92,20 @@ class KnownVariables(dict[str, Variable]):
         self.doubted &= living
 
     def _digests_now(self, key: int, known: Mapping[int, int]) -> dict[Any, Any]:
-        """Of the parts that may hold another object."""
+        """Returns the present digests of an object's parts, if it holds other objects."""
         value, digests = self.objects.get(key), Digests()
         parts = parts_of(value) if value is not None and parts_in(value) else {}
         return {name: digests.of(part, lambda inner: known.get(id(inner))) for name, part in parts.items()}
 
     def note_bound(self, name: str, sync_state: SyncState, variables: Mapping[str, Any]) -> None:
-        """The cores have assigned it, and so later than the notebook. A large value is not read just for this."""
+        """Notes that the cores have assigned the name later than the notebook. A large value is not read for this."""
         variable = self.setdefault(name, Variable(sync_state, False))
         variable.sync_state, variable.is_reassigned, variable.is_mentioned = sync_state, False, False
         variable.identity = Identity(variables[name]) if name in variables else None
         variable.digest = Digests().of(variables[name], lambda _: None) if _is_single(name, variables) else None
 
     def is_only_theirs(self, name: str) -> bool:
-        """Whether the cores have a value for it that the notebook lacks."""
+        """Says whether the cores have a value for the name that the notebook lacks."""
         return self[name].sync_state != "alike" or not self.ahead.isdisjoint(self[name].referenced)
 
 
@@ -123,7 +123,7 @@ class Update:
         hidden: Container[str],
         forced: Container[str] = (),
     ) -> None:
-        """The notebook's values of the variables that are `forced` replace all that the cores have made of them."""
+        """Starts with nothing reached. The notebook's values of `forced` variables replace those of the cores."""
         self.known_variables, self._variables, self._hidden, self._forced = known_variables, variables, hidden, forced
         self._digests, self._keys = Digests(), known_variables.keys_by_id()
         # By key: the patch that it needs, if any, and for each of its parts, the keys in that.
@@ -139,7 +139,7 @@ class Update:
         self.sent: dict[int, Any] = {}
 
     def _digest(self, value: Any) -> tuple[Any, list[int]]:
-        """With the keys in it."""
+        """Returns the value's digest, and the keys of the shared objects in it."""
         met: list[int] = []
 
         def key_of(part: Any) -> int | None:
@@ -168,7 +168,7 @@ class Update:
         return self._compared[key]
 
     def closure(self, keys: Iterable[int], known: Container[int] = ()) -> Iterator[int]:
-        """These, and all that they hold in the notebook."""
+        """Yields these keys, and those of all that their objects hold in the notebook, except the `known` ones."""
         pending, seen = list(keys), set()
         while pending:
             if (value := self.known_variables.objects.get(pending.pop())) is None or id(value) not in self._keys:
@@ -191,7 +191,10 @@ class Update:
                 self.pending += global_reads(value.__code__)
 
     def _patch_for(self, key: int) -> PartUpdate | None:
-        """An object that the notebook has changed gets its place back, if the cores have put another there."""
+        """Returns the update that the object needs, if any.
+
+        A part that the notebook has changed gets its place back, in case the cores have put another object there.
+        """
         patch, inner = self._compare(key)
         if key not in self.known_variables.ahead:
             return patch
@@ -206,7 +209,10 @@ class Update:
         )
 
     def _patch_for_storage(self, key: int) -> PartUpdate | None:
-        """A tensor that is written with the values that it had shows this only in its version, not in its storage."""
+        """Returns an update for the storage of a tensor that was written with the values that it had.
+
+        Such a write shows only in the tensor's version, and not in its storage.
+        """
         patch, inner = self._compare(key)
         if not (patch and is_tensor(self.known_variables.objects.get(key)) and "data" in patch.parts):
             return None
@@ -216,7 +222,7 @@ class Update:
         return None
 
     def is_replaced(self, name: str) -> bool:
-        """Whether the notebook has given the name another value. A large one is not read for this."""
+        """Says whether the notebook has assigned the name another value. A large one is not read for this."""
         if name not in self._variables or name in self._hidden:
             return False
         known, value = self.known_variables.get(name), self._variables[name]
@@ -234,7 +240,7 @@ class Update:
         )
 
     def is_newer(self, name: str) -> bool:
-        """Whether the notebook's value has to be sent."""
+        """Says whether the notebook's value has to be sent."""
         if name not in self._verdicts:
             self._verdicts[name] = self.is_replaced(name) or self._is_changed_and_sent(name)
         return self._verdicts[name]
@@ -259,7 +265,7 @@ class Update:
         return any(name in known.referenced for other, known in self.known_variables.items() if other != name)
 
     def use(self, name: str) -> bool:
-        """For a name that the cell may read. Returns whether it has to be sent."""
+        """Notes that the cell may read this name, and returns whether its value has to be sent."""
         if self.is_newer(name):
             return True
         if name in self.known_variables and name not in self.reached:
@@ -272,7 +278,7 @@ class Update:
         return False
 
     def key_for(self, value: Any, name: str) -> int | None:
-        """For an object that is about to be pickled, if the cores have a copy of it already."""
+        """Returns the key of an object that is about to be pickled, if the cores have a copy of it already."""
         if (key := self._keys.get(id(value))) is not None:
             self._reach([key], name)
         return key

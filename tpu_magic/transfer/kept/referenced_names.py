@@ -1,4 +1,4 @@
-"""Which other variables and shared objects a cell may reach through one that it uses."""
+"""Finds, on a core, which other variables and shared objects a cell may reach through one that it uses."""
 
 import gc
 import logging
@@ -32,7 +32,7 @@ def _held_by(value: Any) -> list[Any]:
 
 
 def _memory_of(value: Any) -> list[Any]:
-    """What it has in common with its views."""
+    """Returns the base array or the storage that a value shares with its views."""
     if is_array(value):
         return [value.base] if is_array(value.base) else []
     return [part for _, part in parts_in(value)] if is_tensor(value) else []
@@ -41,7 +41,7 @@ def _memory_of(value: Any) -> list[Any]:
 def find_referenced_names(
     namespace: Mapping[str, Any], names: Iterable[str], keys: Mapping[int, list[int]]
 ) -> dict[str, frozenset[str | int]]:
-    """For each name: the variables whose value or weights it holds, the globals that its code reads, and keys.
+    """Returns for each name the variables whose value or weights it holds, the globals that its code reads, and keys.
 
     `keys` has those of the shared objects, by id.
     """

@@ -23,7 +23,7 @@ def _objects_in(values: Iterable[Any]) -> list[Any]:
 
 
 def force(known_variables: KnownVariables, values: Iterable[Any]) -> None:
-    """The cores get all of these as the notebook has them."""
+    """Marks these values so that the cores get every part as the notebook has it, whatever they have changed."""
     keys = known_variables.keys_by_id() if known_variables.ahead else {}
     for part in _objects_in(values) if keys else ():
         if (key := keys.get(id(part))) in known_variables.ahead:
@@ -31,7 +31,7 @@ def force(known_variables: KnownVariables, values: Iterable[Any]) -> None:
 
 
 def note_writes(known_variables: KnownVariables, tree: ast.Module, variables: Mapping[str, Any]) -> None:
-    """For an ordinary cell that has run. What it has certainly written is sent, and what it may have is doubted."""
+    """Reads an ordinary cell that has run. Its certain writes will be sent, and its possible ones are doubted."""
     theirs = {name for name, variable in known_variables.items() if variable.sync_state != "alike"}
     if not (known_variables.ahead or theirs):
         return
@@ -57,7 +57,7 @@ def note_writes(known_variables: KnownVariables, tree: ast.Module, variables: Ma
 
 
 def _with_functions(tree: ast.Module, variables: Mapping[str, Any]) -> tuple[list[ast.Module], list[Any]]:
-    """The cell and the notebook's functions that it may call; and all objects that those may reach."""
+    """Returns the trees of the cell and of the notebook's functions that it may call, and all that they may reach."""
     trees, reached, words = [tree], dict[int, Any](), set[str]()
     followed: set[int] = set()
     for code in trees:
@@ -100,7 +100,7 @@ def _note_modes(known_variables: KnownVariables, ahead: Mapping[int, int], objec
 
 
 def _doubt(known_variables: KnownVariables, ahead: Mapping[int, int], write: Write, objects: list[Any]) -> None:
-    """`objects` are those that it may have been about. Each kind of write fits only some of them."""
+    """Marks as doubted those of the `objects` that this kind of write may have changed."""
     if write.step in ("eval", "train") and write.how == "call":
         return _note_modes(known_variables, ahead, objects)
     of_trained = set(map(id, _objects_in(filter(is_trained, objects))))

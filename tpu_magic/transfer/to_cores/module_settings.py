@@ -19,13 +19,13 @@ from tpu_magic.transfer.places import is_own, is_own_module
 
 # By module, the class in it or "", and the attribute: its pickled value.
 ModuleSettings = dict[tuple[str, str, str], bytes]
-# On a core.
+# On a core: the settings that earlier cells have applied.
 _applied: ModuleSettings = {}
 
 
 @functools.lru_cache(maxsize=4096)
 def _attributes_written(cell: str) -> list[tuple[ast.expr, str | None]]:
-    """Each holder along the way to a write, with its attribute. None stands for one that is computed."""
+    """Returns each holder on the way to a write in the cell, with its attribute, or None if that is computed."""
     try:
         tree = ast.parse(cell)
     except (SyntaxError, ValueError, RecursionError):
@@ -75,7 +75,7 @@ def capture_module_settings(history: list[str], variables: Mapping[str, Any]) ->
 
 
 def apply_module_settings(settings: ModuleSettings) -> None:
-    """Now, or as each module is imported. On kept cores, only those that have changed."""
+    """Applies the settings at once, or as each module is imported. Kept cores apply only those that have changed."""
 
     def apply(owner: str, name: str, pickled: bytes, module: Any) -> None:
         with contextlib.suppress(AttributeError):  # the file has been edited since, and lacks the class

@@ -1,4 +1,8 @@
-"""The notebook's names on their way to the cores."""
+"""Pickles a cell's inputs in the kernel, and loads them on a core.
+
+All inputs go through one pickler and into one globals dict, so an optimizer keeps its model and a helper function sees
+the cell's `LR`. Each core loads them for itself, so two cores that are threads of one process share no model.
+"""
 
 import contextlib
 import importlib
@@ -40,7 +44,7 @@ _BOUND_TO_THE_KERNEL = {
 
 @dataclass
 class Inputs:
-    """What was sent. The kernel and each core hold one, with their own objects in the same order."""
+    """Describes what was sent. The kernel and each core hold one, with their own objects in the same order."""
 
     values: dict[str, Any] = field(default_factory=dict)
     definitions: list[Any] = field(default_factory=list)
@@ -64,7 +68,7 @@ class Inputs:
 
 
 class _Refused(Exception):
-    """An input that would pickle, and then be wrong on a core."""
+    """Rejects an input that would pickle, and then be wrong on a core."""
 
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason)
@@ -72,7 +76,7 @@ class _Refused(Exception):
 
 
 class _InputPickler(Pickler):
-    """Also follows the globals that a function reads."""
+    """Pickles inputs with the globals that their functions read, and refuses what would be wrong on a core."""
 
     def __init__(self, target: PickleTarget, namespace: Mapping[str, Any], hidden: Container[str]) -> None:
         super().__init__(target, namespace)
@@ -132,7 +136,7 @@ class _InputPickler(Pickler):
 
 
 class _UpdatePickler(_InputPickler):
-    """For kept cores. What they have already goes as its key."""
+    """Pickles inputs for kept cores. An object that they have already goes as its key."""
 
     update: Update
 
@@ -152,6 +156,7 @@ class _OwnPartPickler(_InputPickler):
 
 
 def refuse_if_bound(kind: type) -> None:
+    """Raises for a class, such as a Trainer, whose objects work only in the process that has built them."""
     for base in kind.__mro__:
         if reason := _BOUND_TO_THE_KERNEL.get((str(base.__module__).partition(".")[0], base.__name__)):
             raise _Refused(reason, f"{_IN_THE_CELL}; the model and the data can stay where they are.")
@@ -169,7 +174,10 @@ def pack_inputs(
     given: Mapping[str, Any],
     update: Update | None = None,
 ) -> Inputs:
-    """One pickler takes all names, so that whatever they share stays shared. `given` go before the notebook's."""
+    """Pickles the `needed` variables into the file `fd`. Those in `given` take precedence over the notebook's.
+
+    One pickler takes all names, so that whatever they share stays shared.
+    """
     target = PickleTarget(budget=free_ram, copies=readers + 2)
     pickler = _InputPickler(target, namespace, hidden)
     variables, labels = {**namespace, **given}, list[str | None]()
@@ -261,7 +269,7 @@ def _submodules_used(values: Iterable[Any], codes: Iterable[CodeType]) -> list[s
 
 
 class _UpdateUnpickler(Unpickler):
-    """`kept` gives a kept core's object for a key."""
+    """Loads inputs, and asks `kept` for each object that was sent as a key."""
 
     kept: Callable[[int], Any]
 
@@ -282,7 +290,10 @@ def load_inputs(
     kept: Callable[[int], Any] = lambda _: None,
     place: Callable[[Any], Any] = lambda _: None,
 ) -> Inputs:
-    """`place` moves to the device what a patch has added to a model that is there."""
+    """Loads the inputs into `namespace`, and applies the updates for kept cores.
+
+    `place` moves to the device what an update has added to a model that is there.
+    """
     if not pickle_file.names():
         return Inputs()
     before, patches = dict(namespace), []

@@ -1,4 +1,4 @@
-"""State that a cell relies on without naming it: loggers, warning filters, random state, default dtype."""
+"""Carries the state that a cell relies on without naming it: loggers, warning filters, random state, default dtype."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ _NOT_THE_USERS = ("IPKernelApp", "TerminalIPythonApp", "traitlets", "tornado", "
 
 @dataclass
 class _Handler:
-    """Enough of a logging handler to build it again."""
+    """Holds enough of a logging handler to build it again."""
 
     # "stdout", "stderr", the path of a file, or None for a handler that discards.
     destination: str | None
@@ -34,7 +34,7 @@ class _Handler:
 
 @dataclass
 class _Logger:
-    """Enough of a logger to set it up again."""
+    """Holds enough of a logger to set it up again."""
 
     name: str
     level: int
@@ -46,7 +46,7 @@ class _Logger:
 
 @dataclass
 class ProcessState:
-    """The notebook's settings that no variable holds."""
+    """Holds the notebook's settings that no variable has."""
 
     loggers: list[_Logger]
     logging_floor: int
@@ -106,13 +106,13 @@ def capture_process_state(history: list[str], variables: Mapping[str, Any]) -> b
 
 
 def notebook_seed() -> int | None:
-    """What the notebook gave to torch.manual_seed. A seed that torch has drawn for itself fills all 64 bits."""
+    """Returns the seed that the notebook gave torch, or None. One that torch has drawn itself fills all 64 bits."""
     seed = torch.initial_seed() if (torch := sys.modules.get("torch")) else 2**63
     return seed % 2**32 if seed < 2**44 else None
 
 
 def random_states() -> dict[str, Any]:
-    """As plain Python values, for the generators that are imported."""
+    """Returns the states of the random generators that are imported, as plain Python values."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         name, keys, *rest = numpy_random.get_state()

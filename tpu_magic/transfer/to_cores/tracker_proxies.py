@@ -1,4 +1,4 @@
-"""Objects that belong in the notebook, and whose calls the cores send there: trackers, and Optuna's trials."""
+"""Lets the cores call objects that must stay in the notebook: trackers, and Optuna's trials."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def trial_key(trial: Any) -> Hashable:
 
 
 class StandIn:
-    """For a tracker, on a core."""
+    """Takes a tracker's place on a core, and sends its logging calls to the notebook."""
 
     # The worker sets it. It takes the key, the method's name and the arguments.
     send: Callable[..., None]
@@ -54,7 +54,7 @@ class StandIn:
 
 @contextlib.contextmanager
 def without_storing(trial: Any) -> Iterator[None]:
-    """Meanwhile the trial changes only its own memory, and not its study's, which may be a database."""
+    """Lets the trial change only its own memory inside the block, and not its study's, which may be a database."""
     storage = trial.storage
     writes = ("set_trial_param", "set_trial_intermediate_value", "set_trial_user_attr")
     ignored = dict.fromkeys(writes, lambda *_: None)
@@ -66,11 +66,12 @@ def without_storing(trial: Any) -> Iterator[None]:
 
 
 def impose(trial: Any, name: str, value: Any) -> None:
+    """Makes the trial return this value for the parameter, in place of the one that it has drawn."""
     trial._cached_frozen_trial.params[name] = value
 
 
 def replay(target: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """In the notebook, what core 0 has called."""
+    """Repeats in the notebook a call that core 0 has made."""
     if method != "_suggest":
         getattr(target, method)(*args, **kwargs)
         return

@@ -34,7 +34,7 @@ IsWritten = Callable[[memoryview], bool | None]
 
 @dataclass
 class Root:
-    """An input; or a model, optimizer, scheduler, class or function anywhere inside one."""
+    """Is checked for changes as one unit: an input, or a model, optimizer, scheduler, class or function inside one."""
 
     value: Any
     # Its variables, or else the path to it, such as `learner.model`.
@@ -49,7 +49,7 @@ class Root:
 
 @dataclass
 class Changes:
-    """Which inputs a cell has changed."""
+    """Says which inputs a cell has changed."""
 
     # Roots that share a changed object change together. Each group's number is its place here.
     groups: list[list[Root]] = field(default_factory=list)
@@ -76,7 +76,7 @@ class _Checksum(PickleTarget):
 
 
 def _is_bulk(value: Any) -> bool:
-    """Such a node has a digest of its own, so that it need not come back because its neighbour has changed."""
+    """Says whether a node is large enough for its own digest, so that it need not come back with its neighbours."""
     kind = type(value)
     if kind.__name__ == "UntypedStorage":
         return bool(value.nbytes() >= LARGE_BUFFER)
@@ -121,7 +121,7 @@ class _Surveyor(Pickler):
 
 
 class Baseline:
-    """The inputs as they arrived."""
+    """Holds a digest of each input as it arrived, to compare with after the cell."""
 
     def __init__(
         self,
@@ -131,12 +131,12 @@ class Baseline:
         is_written: IsWritten,
         revision: Callable[[Any], object] = lambda _: None,
     ) -> None:
-        """`revision` changes whenever a tensor on the device does."""
+        """Takes the digests. `revision` returns a value that changes whenever a tensor on the device does."""
         self.revision = revision
         self.table, self.namespace, self.is_written = table, namespace, is_written
         self.numbers = {id(node): number for number, node in table.items()}
         self._bulk: dict[int, int | None] = {}
-        # The notebook's own has had each call already, and a core's copy of the study is older.
+        # Optuna's trials never come back: the notebook's has had each call, and a core's copy of the study is older.
         trial_kinds = set(filter(is_trial, set(map(type, table.values()))))
         self.trials = {number for number, node in table.items() if type(node) in trial_kinds} if trial_kinds else set()
         self.roots = _find_roots(values, table, self.numbers)
@@ -163,7 +163,7 @@ class Baseline:
                 covered.update(root.nodes)
 
     def survey(self, value: Any, own: set[int], bulk: dict[int, int | None] | None) -> tuple[int | None, list[int]]:
-        """Its digest, or None if it cannot be pickled; and the nodes that it is made of."""
+        """Returns the value's digest, or None if it cannot be pickled, and the nodes that it is made of."""
         surveyor, is_whole = _Surveyor(self, own, bulk), True
         try:
             surveyor.dump(definition_state(value) if isinstance(value, FunctionType | type) else value)
@@ -172,10 +172,11 @@ class Baseline:
         written = sorted(nodes_written(surveyor).items())
         found = [id(node) for _, node in written if id(node) not in surveyor.skipped]
         nodes = [self.numbers[key] for key in dict.fromkeys([id(value), *found]) if key in self.numbers]
-        # With the nodes, since putting an equal copy in an object's place is a change too.
+        # The nodes count too, since putting an equal copy in an object's place is a change too.
         return zlib.crc32(pickle.dumps(nodes), surveyor.checksum.value) if is_whole else None, nodes
 
     def changes(self) -> Changes:
+        """Takes the digests again, and returns the changed roots in their groups."""
         bulk: dict[int, int | None] = {}
         changed, as_it_was = [], set(self.trials)
         for root, own in zip(self.roots, self._layers, strict=True):
@@ -202,7 +203,7 @@ class _Collector(Pickler):
 
 
 def living_nodes(values: list[Any], namespace: Mapping[str, Any]) -> Table:
-    """For objects that a fork will inherit: their parts, less those that pickling makes anew each time."""
+    """Numbers the parts of objects that a fork will inherit, less those that pickling makes anew each time."""
     passes: list[dict[int, Any]] = []
     definitions = {}
     for _ in range(2):

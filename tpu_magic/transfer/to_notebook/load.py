@@ -70,7 +70,7 @@ node, set_state, unchanged, borrowed, definition, storage, cell_globals, set_fun
 
 
 class Loaded(NamedTuple):
-    """One entry, rebuilt."""
+    """Holds one entry, rebuilt."""
 
     value: Any
     # Its objects, by the numbers under which other entries borrow them.
@@ -110,7 +110,7 @@ def _storage_reader(source: Source) -> Callable[[int, int], Any]:
 
 
 def _keep_unopened(own: dict[str, Any], attributes: dict[str, Any]) -> None:
-    """An object that has opened a file or a connection at its first use opens another in the notebook."""
+    """Leaves out of a patch the files and connections that an object opened on the cores, so it opens its own."""
     for name in [name for name, value in attributes.items() if type(value) is LeftOnTheCores]:
         if name not in own:
             del attributes[name]
@@ -120,7 +120,7 @@ def _keep_unopened(own: dict[str, Any], attributes: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Policy:
-    """Which objects load as the notebook's own. Any whose original is gone loads as a copy."""
+    """Says which objects load as the notebook's own. Any whose original is gone loads as a copy."""
 
     # The changed objects of these groups load as their originals, with a patch waiting for each.
     applying: Container[int] = ()
@@ -135,7 +135,10 @@ class Policy:
 
 
 class Loader:
-    """`originals` has the notebook's objects by their number, and by (entry, number) those that came back earlier."""
+    """Loads entries, and collects the patches for the notebook's objects.
+
+    `originals` has the notebook's objects by their number, and by (entry, number) those that came back earlier.
+    """
 
     def __init__(
         self,
@@ -148,7 +151,7 @@ class Loader:
         self._manifest, self._sources, self._originals = manifest, sources, originals
         self._namespace, self._policy = namespace, policy
         self.loaded: dict[int, Loaded] = {}
-        # By the id of an object that has no state yet: its kind if it takes one, and if it is an original, its twin.
+        # By the id of an object that has no state yet: its kind if it takes one, and for an original, a fresh copy.
         self._blank: dict[int, tuple[update_in_place.Kind | None, Any]] = {}
         self._patches: list[tuple[update_in_place.Kind, Any, Any, Any]] = []
         self._globals = namespace if policy.shares_globals else {"__name__": "__main__"}
@@ -180,6 +183,7 @@ class Loader:
     def node(
         self, number: int, group: int | None, kind: update_in_place.Kind, make: Any, arguments: tuple[Any, ...]
     ) -> Any:
+        """Returns the notebook's original for a numbered object, or a copy if the original is not to take its state."""
         original = self._originals.get(number)
         if original is not None and self._is_current(group):
             self._blank[id(original)] = (None, None)
@@ -198,6 +202,7 @@ class Loader:
         return original
 
     def set_state(self, target: Any, state: list[Any]) -> None:
+        """Fills a copy with its state at once, and queues a patch for an original."""
         kind, fresh = self._blank[id(target)]
         if kind and fresh is None:
             update_in_place.fill(kind, target, *state)
@@ -220,6 +225,7 @@ class Loader:
             function.__globals__["__builtins__"] = own_builtins
 
     def unchanged(self, number: int, names: list[str]) -> Any:
+        """Returns the notebook's own copy of a large input, which the results only name."""
         if (original := self._originals.get(number)) is not None:
             return original
         for name in names:
@@ -229,6 +235,7 @@ class Loader:
         raise LookupError(f"it holds {what}, which the notebook no longer has")
 
     def borrowed(self, position: int, place: int, number: int | None, group: int | None) -> Any:
+        """Returns an object that is stored in another entry."""
         earlier = [] if position in self._policy.reloading else [(position, place)]
         for key in [*earlier, number] if self._is_current(group) else ():
             if (known := self._originals.get(key)) is not None:

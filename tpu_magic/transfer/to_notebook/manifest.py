@@ -1,4 +1,4 @@
-"""Where a run's results lie, and the list of them. The format is in docs/formats.md."""
+"""Lists a run's results, and writes and reads the files that they lie in. The format is in docs/formats.md."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NOT_THE_CELLS = re.compile(
 
 @dataclass
 class Entry:
-    """One result, in a pickle of its own, so that one which fails costs no other."""
+    """Describes one result. Each has a pickle of its own, so that one which fails costs no other."""
 
     # Its variables, or else the path to it.
     names: list[str]
@@ -55,7 +55,7 @@ class Entry:
 
 @dataclass
 class Manifest:
-    """The table of contents of a run's results."""
+    """Lists a run's results, and what could not be kept."""
 
     entries: list[Entry] = field(default_factory=list)
     # By variable, the statement that has imported it.
@@ -78,12 +78,12 @@ class Manifest:
     is_complete: bool = True
     # The name of the file that has the entries on disk.
     file: str = ""
-    # The checkpoint that has the state of these objects, which are then hollow.
+    # The checkpoint that has the state of these objects, which are then stored without their weights.
     checkpoint: str = ""
     format: int = FORMAT
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A `Run` among the saved variables of an earlier release lacks the newer fields."""
+        """Fills in the fields that a `Run` among the saved variables of an earlier release lacks."""
         entries = [Entry(**vars(entry)) for entry in state["entries"]]
         vars(self).update(vars(Manifest(**{**state, "entries": entries})))
 
@@ -92,7 +92,7 @@ class Manifest:
         return any(entry.has_model or entry.role in ("trained", "model") for entry in self.entries)
 
     def numbers(self) -> list[int]:
-        """Of the notebook's objects that it names."""
+        """Returns the numbers of the notebook's objects that the entries name."""
         return sorted({number for entry in self.entries for number in (*entry.nodes, *entry.changed)})
 
     def as_json(self) -> dict[str, Any]:
@@ -105,25 +105,26 @@ class Manifest:
 
 
 def is_users(name: object) -> bool:
+    """Says whether a global is the user's variable, and not one that Python or torch.compile keeps."""
     return isinstance(name, str) and not _NOT_THE_CELLS.fullmatch(name)
 
 
 def variable_of(path: str) -> str:
-    """`learner` for `learner.model`."""
+    """Returns the variable at the start of a path: `learner` for `learner.model`."""
     return re.split(r"[.\[]", path)[0]
 
 
 def as_variable(path: str) -> str:
-    """`learner_model` for `learner.model`."""
+    """Turns a path into a variable's name: `learner_model` for `learner.model`."""
     return re.sub(r"\W+", "_", path).strip("_")
 
 
 class WriteFailed(Exception):
-    """As opposed to an OSError that a value raises as it is pickled."""
+    """Says that the file took no more, as opposed to an OSError that a value raises as it is pickled."""
 
 
 class Sink:
-    """A file that grows at its end, up to `room` bytes for the entry being written. No secret gets into it."""
+    """Appends to a results file, up to `room` bytes for the entry being written. It masks the known secrets."""
 
     def __init__(self, fd: int, place: Location, secrets: SecretFilter | None = None) -> None:
         self.fd, self.place, self._secrets = fd, place, secrets
@@ -162,7 +163,7 @@ class Sink:
 
 
 class Source:
-    """With `mapped`, large data stay in the file, and take RAM only as they are used."""
+    """Reads a results file. With `mapped`, large data stay in the file, and take RAM only as they are used."""
 
     def __init__(self, fd: int, mapped: bool, secrets: Mapping[Gap, bytes] | None = None) -> None:
         self._fd, self._secrets = fd, secrets or {}

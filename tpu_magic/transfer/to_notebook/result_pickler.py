@@ -53,7 +53,7 @@ _OF_ONE_CORE = {
 
 @dataclass
 class Context:
-    """What all the entries of one packing share."""
+    """Holds what the picklers of all entries in one set of results share."""
 
     namespace: Mapping[str, Any]
     baseline: Baseline
@@ -134,12 +134,12 @@ def _refuse_if_of_one_core(value: Any) -> None:
 
 
 def takes_stand_ins(entry: Entry) -> bool:
-    """Any other object would look whole in the notebook, and not be."""
+    """Says whether parts of the entry may be left on the cores. Any other object would only look whole."""
     return entry.role == "changed" or entry.kind in ("dict", "list")
 
 
 class ResultPickler(CpuPickler):
-    """With `careful`, it leaves out the parts that cannot be pickled. Those of layers are listed in `dropped`."""
+    """Pickles one entry. With `careful` it leaves out what cannot be pickled; `dropped` lists that for layers."""
 
     def __init__(self, sink: Sink, context: Context, entry: Entry, *, careful: bool = False) -> None:
         self._out = _IntoSink(sink)
@@ -152,7 +152,7 @@ class ResultPickler(CpuPickler):
         self.globals_ref[id(context.namespace)] = _Reduction(load.cell_globals)
 
     def write(self, value: Any, parts: list[Any]) -> None:
-        """`parts` are objects that must be brought up to date even if `value` no longer holds them."""
+        """Writes the entry. `parts` must be brought up to date even if `value` no longer holds them."""
         self.dump((value, parts))
         entry, sink = self._entry, self._out.sink
         entry.stream, entry.buffers = sink.put(b"".join(self._out.stream)), self._out.ranges
@@ -160,7 +160,7 @@ class ResultPickler(CpuPickler):
         entry.touches = sorted(set(entry.touches) - {entry.group})
 
     def lend(self, position: int) -> None:
-        """From now on, other entries take this one's objects from it, so that what was shared still is."""
+        """Lets later entries take this one's objects from it, so that what was shared still is."""
         memo = self.memo.copy()
         for key, (value, call) in self._calls.items():
             if key not in self._context.written:
@@ -192,7 +192,7 @@ class ResultPickler(CpuPickler):
         return ""
 
     def persistent_id(self, value: Any) -> Any:
-        """The one hook that sees lists and dicts too. What it returns is pickled in the value's place."""
+        """Returns what to pickle in the value's place, if anything. No other hook sees lists and dicts too."""
         if type(value) in _PLAIN or type(value) is _Reduction:
             return None
         context, given = self._context, value
@@ -331,7 +331,7 @@ class ResultPickler(CpuPickler):
 
 
 class _Trial(CpuPickler):
-    """Whether a value can be pickled, apart from its tensors and layers and what the notebook has anyway."""
+    """Tests whether a value can be pickled, apart from its tensors and layers and what the notebook has anyway."""
 
     def __init__(self, target: PickleTarget, context: Context) -> None:
         super().__init__(target, context.namespace, ())

@@ -23,7 +23,7 @@ _MOST_CHANGED = 100_000
 
 
 class _Candidate(NamedTuple):
-    """A result that is yet to be written."""
+    """Holds a result that is yet to be written."""
 
     entry: Entry
     value: Any
@@ -31,12 +31,12 @@ class _Candidate(NamedTuple):
 
 
 def models_in(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Those with weights: a data set with a transform, or a loss, holds none."""
+    """Returns the models with weights that a value holds. A data set with a transform, or a loss, holds none."""
     return [pair for pair in find_models({name: value}, _SEARCHED) if any(True for _ in pair[1].parameters())]
 
 
 class Selection:
-    """Made before the cell runs, to know the inputs as they arrived."""
+    """Chooses a cell's results. It is made before the cell runs, to know the inputs as they arrived."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Selection:
         self.lost_on_cores: dict[str, str] = {}
 
     def write(self, writer: ResultWriter, unnamed: Mapping[str, Any], on_models_written: Callable[[], None]) -> None:
-        """`unnamed` are models that no variable of the cell holds, by a name for each."""
+        """Writes all results, wanted ones and models first. `unnamed` has the models that no variable holds."""
         items = list(self._changed_inputs(writer))
         items += self._new_values({name for item in items for name in item.entry.names})
         items += [_Candidate(Entry([name], "model", "", True, [name]), model) for name, model in unnamed.items()]
@@ -97,7 +97,10 @@ class Selection:
             writer.manifest.unbound.append(name)
 
     def _is_made_for_the_device(self, name: str) -> bool:
-        """As in `loader = tpu.loader(loader)`. The notebook keeps its own, or the cell could not run again."""
+        """Says whether the cell may have rebound an input for the device, as in `loader = tpu.loader(loader)`.
+
+        The notebook then keeps its own, or the cell could not run again.
+        """
         kinds = (DataLoader, Dataset, *trained_kinds())
         return name in self.given and isinstance(self._before.get(name), kinds)
 
@@ -105,7 +108,7 @@ class Selection:
         return self._rules.names is None or variable_of(name) in self._rules.asked_for
 
     def _imported(self) -> list[str]:
-        """The notebook repeats those imports, since a core has its own versions of some functions."""
+        """Returns the names that the notebook imports anew, since a core has its own versions of some functions."""
         names = self._rules.imports.keys() & self.namespace.keys() - {*self._rules.asked_for}
         return sorted(name for name in names if name == "tpu" or _is_imported(self.namespace[name]))
 
@@ -146,7 +149,7 @@ class Selection:
         return not is_equal and unwrapped(value) is not unwrapped(before)
 
     def bound(self) -> set[str]:
-        """The names that the cell has assigned."""
+        """Returns the names that the cell has assigned."""
         return {name for name, value in list(self.namespace.items()) if self._is_bound(name, value)}
 
 

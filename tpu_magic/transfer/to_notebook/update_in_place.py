@@ -17,7 +17,7 @@ _HOUSEKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__annotations__", 
 
 
 class Recipe(NamedTuple):
-    """`make(*arguments)` gives the object, blank if it has a state, which comes later so that cycles can close."""
+    """Says how to rebuild an object: `make(*arguments)` makes it, and `state` comes later so that cycles can close."""
 
     kind: Kind
     make: Callable[..., Any]
@@ -39,7 +39,7 @@ def container_recipe(value: Any) -> Recipe | None:
 
 
 def object_recipe(reduced: tuple[Any, ...]) -> Recipe:
-    """From what `__reduce__` gives. An object that is all in its constructor's arguments cannot be changed later."""
+    """Turns what `__reduce__` returns into a recipe. An object that is all in its arguments is sealed to changes."""
     make, arguments, *rest = reduced
     state, items, pairs, *setter = (*rest, None, None, None)
     is_blank = getattr(make, "__name__", "") in ("__newobj__", "__newobj_ex__") or make is copyreg._reconstructor  # type: ignore[attr-defined]
@@ -53,6 +53,7 @@ def object_recipe(reduced: tuple[Any, ...]) -> Recipe:
 
 
 def definition_state(definition: Any) -> dict[str, Any]:
+    """Returns what can change in a function or class: its attributes, defaults and closure."""
     if isinstance(definition, FunctionType):
         cells = {}
         for at, cell in enumerate(definition.__closure__ or ()):
@@ -68,7 +69,7 @@ def definition_state(definition: Any) -> dict[str, Any]:
 
 
 def twin_of(definition: Any) -> Any:
-    """A function or class that can be given another state, and leave this one as it is."""
+    """Returns a function or class that can take another state, and leave this one as it is."""
     if isinstance(definition, FunctionType):
         cells = tuple(CellType() for _ in definition.__closure__ or ())
         return FunctionType(definition.__code__, definition.__globals__, definition.__name__, None, cells)
@@ -76,7 +77,7 @@ def twin_of(definition: Any) -> Any:
 
 
 def can_take(kind: Kind, original: Any, fresh: Any) -> bool:
-    """Whether `original` can be made equal to `fresh`, which may be blank."""
+    """Says whether `original` can be made equal to `fresh`, which may be blank."""
     if kind == "array":
         same = type(original) is type(fresh) and (original.shape, original.dtype) == (fresh.shape, fresh.dtype)
         return bool(same and original.flags.writeable)
@@ -101,7 +102,7 @@ def fill(kind: Kind, target: Any, state: Any) -> None:
 
 
 def patch(kind: Kind, original: Any, fresh: Any, state: Any, on_failure: OnFailure) -> None:
-    """Tells `on_failure` how to undo it before it changes anything."""
+    """Changes `original` in place. It first tells `on_failure` how to undo that."""
     if kind == "array":
         before = original.copy()
         on_failure(lambda: original.__setitem__(..., before))
@@ -171,7 +172,7 @@ def _put_items(target: Any, attributes: dict[str, Any], items: Any) -> None:
 
 
 def _put_state(target: Any, state: Any, items: list[Any] | None, pairs: list[Any] | None) -> None:
-    """As pickle does."""
+    """Sets an object's state and items as pickle does."""
     for contents in (items, pairs):
         if contents is not None:
             target.clear()

@@ -30,12 +30,12 @@ class ResultWriter:
             self.add(Entry(["the notebook's classes and functions"], "definitions"), definitions)
 
     def changed_parts(self, root: Root) -> list[Any]:
-        """Another of the notebook's variables may hold one that the root itself has let go of."""
+        """Returns the root's changed nodes, also those that it has let go of, which another variable may hold."""
         table, group_of = self.context.baseline.table, self.context.changes.group_of
         return [table[number] for number in root.nodes if group_of.get(number) is not None]
 
     def add(self, entry: Entry, value: Any, parts: Sequence[Any] = ()) -> str:
-        """Returns why it could not be written, or nothing."""
+        """Writes one result. Returns why it could not, or ""."""
         trouble = self._write(entry, value, list(parts), careful=False)
         # A trained model is not given up for an open file, nor a table of scores for the Trainer that is among them.
         is_worth_it = entry.role in ("trained", "model") or takes_stand_ins(entry)
