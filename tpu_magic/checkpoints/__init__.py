@@ -1,1 +1,14 @@
-"""The format of a checkpoint, for the cores that write it and the kernel that offers it. See docs/formats.md."""
+"""Defines what a checkpoint holds, and how its files are written and read. docs/formats.md describes the format.
+
+The cores use this package through `worker/checkpointing/`, and the kernel reads checkpoints with it too. A checkpoint
+holds only tensors and plain data, so that opening one runs no code.
+
+- `files.py` names, writes and removes the files, and `superseded.py` those that other runs have left.
+- `state.py` converts models and optimizers, `shard_files.py` stores sharded ones, and `secret_texts.py` masks secrets.
+- `reading.py` opens our checkpoints, and `without_code.py` those of other libraries.
+- `survey.py` lists all that a training loop can reach, with checksums from `digests.py`.
+- `loop_state.py` and `loop_values.py` save and restore the parts that the loop has changed.
+- `comparison.py` and `settings.py` tell whether a resume goes on with the same training.
+
+Start with `files.py`, `state.py` and `reading.py`.
+"""

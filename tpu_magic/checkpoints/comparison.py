@@ -1,4 +1,7 @@
-"""Whether a checkpoint is from the same training as the one that is about to resume it. Pure."""
+"""Decides whether a checkpoint is from the same training as the one that is about to resume it.
+
+It only compares texts.
+"""
 
 import difflib
 import re
@@ -18,7 +21,7 @@ _MOST_LINES = 12
 
 
 class Differences(NamedTuple):
-    """Lines for a message: what has changed, and what has only followed the number of epochs."""
+    """Holds lines for a message: what has changed, and what has only followed the number of epochs."""
 
     changed: list[str]
     rescheduled: list[str]
@@ -29,7 +32,10 @@ def is_a_setting(key: object, count_words: frozenset[str]) -> bool:
 
 
 def compare(saved: Mapping[str, str], own: Mapping[str, str]) -> Differences:
-    """What only one side has is no difference, since the code that reads it would differ."""
+    """Returns the settings that differ.
+
+    What only one side has is no difference, since the code that reads it would differ.
+    """
     found = Differences([], [])
     is_longer = saved.get(COUNT) != own.get(COUNT)
     for name, text in own.items():

@@ -1,4 +1,4 @@
-"""Checksums of data that are the same in every process. Past 1 GiB, they read evenly spaced blocks."""
+"""Computes checksums of data that are the same in every process. Past 1 GiB, they read evenly spaced blocks."""
 
 import marshal
 import os
@@ -19,7 +19,7 @@ _BLOCK, _MOST_ITEMS, _DEEPEST = 256 * 1024, 20_000, 8
 
 
 def digest(value: Any, most: int = WHOLE) -> int:
-    """`most` is how many bytes it reads of each array."""
+    """Returns a checksum of the value, reading about `most` bytes of each array at most."""
     total = 0
     for piece in _pieces(value, most, 0):
         total = zlib.crc32(piece, total)

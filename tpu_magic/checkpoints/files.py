@@ -1,4 +1,4 @@
-"""The folder of a run's checkpoints. Nothing here needs torch."""
+"""Manages the folder of a run's checkpoints. Nothing here needs torch."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ _DATA_LOST = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 def series_folder(folder: Path, series: int | str) -> Path:
-    """Series count from 1, or have a key."""
+    """Returns the folder of a series, which has a key or a number from 1 on."""
     if isinstance(series, int):
         return folder / f"series-{series}" if series > 1 else folder
     # Some mounts take upper and lower case for the same.
@@ -51,7 +51,7 @@ def newest_first(folder: Path, *, finite: bool = True) -> list[Path]:
 
 
 def all_checkpoints(folder: Path) -> list[Path]:
-    """Of every series, also damaged ones."""
+    """Returns the checkpoints of every series, also damaged ones."""
     folders = [folder, *sorted(path for path in _entries(folder) if _SERIES.fullmatch(path.name))]
     return [path for series in folders for _, path in _numbered(series)]
 
@@ -69,7 +69,10 @@ def _sync(fd: int) -> None:
 
 
 def add_checkpoint(path: Path, write: Callable[[BinaryIO], None], others: Container[str]) -> None:
-    """It gets its name only once it is whole and on the disk. Only then do older ones go, and never `others`."""
+    """Writes a checkpoint.
+
+    It gets its name only once it is whole and on the disk. Only then do older ones go, and never `others`.
+    """
     folder = path.parent
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with replacing(path, 0o666, "checkpoint.part") as file:
@@ -112,7 +115,10 @@ def link_checkpoint(source: Path, target: Path) -> None:
 
 
 def keep_as_best(source: Path, folder: Path, epoch: int) -> None:
-    """The one before stays too, since the checkpoint to fall back on may name it."""
+    """Keeps a checkpoint as the best epoch's.
+
+    The one before stays too, since the checkpoint to fall back on may name it.
+    """
     link_checkpoint(source, best_path(folder, epoch))
     for old in sorted(path for path in folder.glob("best-*.pt") if path <= best_path(folder, epoch))[:-KEPT]:
         old.unlink()

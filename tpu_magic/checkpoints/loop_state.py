@@ -23,7 +23,7 @@ LARGEST_IN_DATA = 64 * MIB
 
 
 def _as_array(value: Any) -> Any:
-    """A view of a small array, tensor or column of numbers on the host; else None."""
+    """Returns a view of a small array, tensor or column of numbers on the host, and None for anything else."""
     if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
         with contextlib.suppress(TypeError, RuntimeError, BufferError):  # NumPy lacks its type
             value = torch.from_dlpack(value).numpy()
@@ -34,7 +34,7 @@ def _as_array(value: Any) -> Any:
 
 
 class LoopState:
-    """Made as the loop begins. It holds none of the loop's objects."""
+    """Remembers a loop's parts as the loop begins, to find and restore its changes. It holds none of its objects."""
 
     def __init__(self, survey: Survey, assigned: Collection[str], passed: Collection[int]) -> None:
         self.assigned = {*assigned, *survey.assigned}
@@ -63,7 +63,7 @@ class LoopState:
         self._written: dict[str, Any] = {}
 
     def changed(self, survey: Survey) -> Iterator[tuple[Part, Any]]:
-        """Each with its stamp, but none that lies inside another, unless that has a state of its own."""
+        """Yields each changed part with its stamp, but none inside another, unless that has a state of its own."""
         whole: set[str] = set()
         for path, part in survey.parts.items():
             if part.value is MISSING or any(holder.path in whole for holder in part.lineage()):
@@ -80,18 +80,18 @@ class LoopState:
         return part.kind == "stateful" and self._stateful.get(part.path) is type(part.value)
 
     def is_new(self, part: Part) -> bool:
-        """Whether the loop has found it empty, as with a helper that is made at its first use."""
+        """Returns whether the part was unset as the loop began, as with a helper that is made at its first use."""
         return part.path in self._unset or part.path not in self._stamps
 
     def removed(self, survey: Survey) -> list[tuple[str, Any]]:
-        """Keys of dicts, each with its dict's path."""
+        """Returns the keys that the loop has removed from dicts, each with its dict's path."""
         gone = (self._parents[path] for path in self._parents.keys() - survey.parts.keys())
         return [
             (path, key) for path, key in gone if path in survey.parts and isinstance(survey.parts[path].value, dict)
         ]
 
     def stored(self, part: Part, copier: Copier, models: list[Any]) -> dict[str, Any]:
-        """Raises TypeError for what a checkpoint cannot hold."""
+        """Returns the part as a checkpoint stores it. Raises TypeError for what a checkpoint cannot hold."""
         place = {"holder": part.parent and part.parent.path, "key": encoded(part.key, copier, ())}
         first, array = self._copies.get(part.path), _as_array(part.value)
         if first is None or array is None or (first.shape, first.dtype) != (array.shape, array.dtype):
@@ -103,7 +103,10 @@ class LoopState:
     def restore(
         self, survey: Survey, path: str, saved: dict[str, Any], device: Callable[[], Any], models: list[Any]
     ) -> None:
-        """Raises LookupError, TypeError or ValueError where the loop has no such place any more."""
+        """Puts a stored part back.
+
+        Raises LookupError, TypeError or ValueError where the loop has no such place any more.
+        """
         part, value = survey.parts.get(path), decoded(saved["value"], device, models)
         self.resumed.add(path)
         if part and "written" in saved:

@@ -24,7 +24,7 @@ _FACTORIES = {kind.__name__: kind for kind in (list, dict, int, float, set)}
 
 
 def encoded(value: Any, keep: Callable[[Any], Any], models: Sequence[Any]) -> Any:
-    """A single value as it is, and anything else as a tuple that begins with its kind. Raises TypeError.
+    """Returns a single value as it is, and anything else as a tuple that begins with its kind. Raises TypeError.
 
     A copy of one of `models` is stored as its weights.
     """
@@ -69,7 +69,7 @@ def encoded(value: Any, keep: Callable[[Any], Any], models: Sequence[Any]) -> An
 
 
 def _is_a_record(kind: Any) -> bool:
-    """A dataclass or named tuple of the notebook's, which can be filled without running its code."""
+    """Returns whether this is a notebook's dataclass or named tuple, which can be filled without running its code."""
     is_findable = isinstance(kind, type) and getattr(sys.modules["__main__"], kind.__name__, None) is kind
     return is_findable and (hasattr(kind, "_fields") or (bool(kind.__dictoffset__) and dataclasses.is_dataclass(kind)))
 
@@ -121,7 +121,7 @@ def _record(kind: Any, parts: Any) -> Any:
 
 
 def put_into(own: Any, value: Any) -> bool:
-    """In place, so that all who hold `own` see it. Returns False if the two are not alike enough for that."""
+    """Copies `value` into `own`, so that all who hold `own` see it. Returns False if the two are not alike enough."""
     if isinstance(own, numpy.random.Generator):
         own.bit_generator.state = value
     elif isinstance(own, GENERATORS):

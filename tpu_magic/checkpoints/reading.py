@@ -36,7 +36,7 @@ def open_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def is_whole(path: Path) -> bool:
-    """torch.load does not check the archive's checksums."""
+    """Returns whether a checkpoint and its shards match their checksums, which torch.load does not check."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
@@ -53,7 +53,10 @@ def is_whole(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path, rank: int, world_size: int | None, secrets: SecretFilter) -> dict[str, Any]:
-    """With this core's shards among the states. Without `world_size`, only states that are whole. Raises Misfit."""
+    """Returns a checkpoint with this core's shards among its states, or raises Misfit.
+
+    Without `world_size`, it refuses states that are sharded over several cores.
+    """
     saved = with_secrets(open_checkpoint(path), secrets)
     count = len(saved["cores"])
     if saved["sharded"] and count > 1 and count != world_size:

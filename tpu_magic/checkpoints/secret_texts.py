@@ -33,7 +33,7 @@ def without_secrets(contents: dict[str, Any], secrets: SecretFilter) -> dict[str
 
 
 def with_secrets(contents: dict[str, Any], secrets: SecretFilter) -> dict[str, Any]:
-    """A secret that is not known in the same place stays asterisks."""
+    """Puts the secrets back into a checkpoint's texts. A secret that is not known in the same place stays asterisks."""
 
     def filled(value: Any) -> Any:
         if type(value) is not dict or _GAPS not in value:

@@ -1,4 +1,4 @@
-"""What a cell has chosen for its optimizer and schedule, and how that outlasts a resume."""
+"""Reads what a cell has chosen for its optimizer and schedule, and makes its changes outlast a resume."""
 
 import contextlib
 import copy
@@ -41,7 +41,7 @@ def _settings_in(name: str, state: dict[str, Any]) -> dict[str, str]:
 
 
 def settings_of(stateful: dict[str, Any], states: dict[str, Any] | None = None) -> dict[str, str]:
-    """As the objects have them now, or as `states` has them."""
+    """Returns the settings of the optimizers and schedulers, as the objects have them or as `states` has them."""
     settings = {}
     for name, value in stateful.items():
         if is_optimizer(value := unwrapped(value)) or is_scheduler(value):
@@ -53,7 +53,7 @@ def settings_of(stateful: dict[str, Any], states: dict[str, Any] | None = None) 
 
 @contextlib.contextmanager
 def keeping_changed(stateful: Mapping[str, Any], saved: dict[str, str] | None = None) -> Iterator[None]:
-    """Around loading states: the settings that the cell has changed stay the cell's, and schedules follow them.
+    """Keeps the settings that the cell has changed while the block loads states, and makes schedules follow them.
 
     `saved` are the settings that the checkpoint's training began with, where its states no longer show those.
     """

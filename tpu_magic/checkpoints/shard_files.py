@@ -1,4 +1,4 @@
-"""The sharded part of a checkpoint, which each core writes itself with torch.distributed.checkpoint."""
+"""Writes and reads the sharded part of a checkpoint. Each core writes its own, with torch.distributed.checkpoint."""
 
 import io
 import warnings
@@ -41,7 +41,10 @@ def _save(tensors: dict[str, Any], **settings: Any) -> None:
 
 
 def save(path: Path, rank: int, states: dict[str, Any], planner: Any) -> dict[str, Any]:
-    """Returns what the checkpoint's main file keeps of it: all but the tensors, and the files' checksums."""
+    """Writes one core's shards.
+
+    Returns what the main file keeps of them: all but the tensors, and the files' checksums.
+    """
     import torch.distributed.checkpoint as dcp
 
     tensors: dict[str, Any] = {}
@@ -65,7 +68,7 @@ def is_whole(path: Path, rank: int, core: dict[str, Any]) -> bool:
 
 
 def _read_tensors(folder: Path) -> dict[str, Any]:
-    """torch's own reader would unpickle the index, and so run whatever that names."""
+    """Reads the shards in a folder. torch's own reader would unpickle the index, and so run whatever that names."""
     index, pieces = load_inert(folder / ".metadata"), dict[str, list[Any]]()
     for chunk, place in index.storage_data.items():
         pieces.setdefault(chunk.fqn, []).append((chunk.offset.arguments[0], place))

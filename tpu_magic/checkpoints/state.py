@@ -35,7 +35,7 @@ def kind_of(value: Any) -> str:
 
 
 def _stateful(value: Any) -> Any:
-    """Without its wrappers, but for FSDP's, which has the shards."""
+    """Returns the object without its wrappers, except FSDP's, which has the shards."""
     inner = unwrapped(value)
     return getattr(inner, "__dict__", {}).get(SHARDED_BY, inner)
 
@@ -59,7 +59,7 @@ def frozen_keys(model: Any) -> set[str]:
 
 
 def weights_in(value: Any, saved: Any) -> list[Any]:
-    """Of a model, the parameters: a buffer may well be a mask of infinities."""
+    """Returns a model's parameters from its saved state. Buffers are left out, as one may be a mask of infinities."""
     names = (
         (name.replace(_SPMD_WRAPPER, "") for name, _ in unwrapped(value).named_parameters()) if is_model(value) else ()
     )
@@ -71,7 +71,7 @@ def is_finite(weight: Any) -> bool:
 
 
 class Copier:
-    """For `storable`: copies that later steps cannot change. Tied weights stay one tensor."""
+    """Makes copies of tensors for `storable`, which later steps cannot change. Tied weights stay one tensor."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -92,6 +92,7 @@ class Copier:
 
 
 def storable(value: Any, where: str, keep: Callable[[Any], Any] = lambda tensor: tensor.detach().cpu()) -> Any:
+    """Returns the value as tensors and plain data, or raises a TypeError that names it by `where`."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, torch.Tensor):
@@ -115,6 +116,7 @@ def storable(value: Any, where: str, keep: Callable[[Any], Any] = lambda tensor:
 
 
 def revived(value: Any) -> Any:
+    """Turns what `storable` has returned back into arrays and default dicts."""
     if isinstance(value, dict):
         if _ARRAY in value:
             return value[_ARRAY].numpy().copy()
@@ -128,7 +130,10 @@ def revived(value: Any) -> Any:
 
 
 def check_fit(name: str, value: Any, saved: Any, saved_kind: str | None) -> None:
-    """Before anything is changed: load_state_dict would stop halfway, or notice only at the next step."""
+    """Raises Misfit if the saved state does not fit, before anything is changed.
+
+    load_state_dict would stop halfway, or notice only at the next step.
+    """
     value = _stateful(value)
     # Format 2 names accelerate's wrapper, and not what is inside.
     is_other_kind = saved_kind not in (None, kind_of(value), "AcceleratedOptimizer", "AcceleratedScheduler")
@@ -178,7 +183,7 @@ def restore(value: Any, saved: Any, *, is_partial: bool = False) -> None:
 
 
 def _refill(value: Any, saved: Any) -> None:
-    """The lists and dicts inside stay the same objects, and of the same kinds."""
+    """Fills a list or dict in place. The lists and dicts inside stay the same objects, and of the same kinds."""
     if isinstance(value, list):
         value[:] = saved
         return

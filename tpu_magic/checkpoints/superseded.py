@@ -13,7 +13,10 @@ from tpu_magic.checkpoints.state import Misfit
 
 
 def of_the_same_training(named: Path, series: Path, is_same: Callable[[Path, dict[str, Any]], bool]) -> dict[Path, int]:
-    """Each with its steps. What `--start-over` has set aside last is never among them."""
+    """Returns this training's checkpoints, each with its steps.
+
+    What `--start-over` has set aside last is never among them.
+    """
     asides = sorted(named.glob(f"{SET_ASIDE}*"), key=lambda aside: aside.stat().st_ctime_ns)[:-1]
     paths = [
         *newest_first(series),
@@ -28,7 +31,7 @@ def of_the_same_training(named: Path, series: Path, is_same: Callable[[Path, dic
 
 
 def remove_overtaken(earlier: dict[Path, int], series: Path, steps: int) -> None:
-    """Once there is a checkpoint of so many steps. It takes them out of `earlier` too."""
+    """Deletes the checkpoints that one of so many steps has overtaken, and takes them out of `earlier`."""
     newest = newest_first(series)[:KEPT]
     for path in [path for path, own in earlier.items() if own <= steps and path not in newest]:
         del earlier[path]

@@ -53,7 +53,7 @@ _DEVICE = re.compile(r"(cuda|cpu|xla|tpu)(:\d+)?")
 
 @dataclass
 class Part:
-    """One variable, attribute or item."""
+    """Describes one variable, attribute or item."""
 
     path: str
     value: Any
@@ -61,7 +61,7 @@ class Part:
     parent: "Part | None" = None
     key: Any = None
     kind: Kind = "opaque"
-    # Where its holder has other keys as well: they. It then counts only if the code names it, or none of them.
+    # The keys of its holder. The part counts as a setting only if the code names its key, or none of these.
     siblings: frozenset[str] = frozenset()
     is_data: bool = False
 
@@ -77,7 +77,10 @@ class Part:
 
 
 class Survey:
-    """`passed` are the ids of the objects that a checkpoint has anyway."""
+    """Lists the parts that these variables lead to.
+
+    `passed` are the ids of the objects that a checkpoint has anyway.
+    """
 
     def __init__(self, variables: Mapping[str, Place], code: Code, passed: set[int]) -> None:
         self.parts: dict[str, Part] = {}
@@ -85,7 +88,7 @@ class Survey:
         # The globals that its functions assign.
         self.assigned: set[str] = set()
         self._passed, self._pending = passed, deque[Part]()
-        # By name, the methods and the members of modules that no code has mentioned yet.
+        # By name, the methods and the attributes of modules that no code has mentioned yet.
         self._unmentioned: dict[str, list[Part]] = {}
         self._pending += (Part(name, place.get(), place, key=name) for name, place in variables.items())
         self._roots = dict(variables)
@@ -95,7 +98,7 @@ class Survey:
                 self._enter(part)
 
     def is_a_setting(self, part: Part) -> bool:
-        """Whether the training may depend on it."""
+        """Returns whether the training may depend on the part."""
         if part.root.path not in self.settings:
             return False
         return all(one.key in self.words or self.words.isdisjoint(one.siblings) for one in part.lineage())
@@ -199,7 +202,7 @@ class Survey:
                 self._add_class(own, type(layer))
 
     def _add_class(self, part: Part, kind: type) -> None:
-        """Under the class's own name, since many objects may share it."""
+        """Adds the user's classes of a part under their own names, since many objects may share them."""
         for base in filter(is_own, kind.__mro__):
             self._add_root(base.__qualname__, base, None, is_a_setting=part.root.path in self.settings)
 
@@ -273,7 +276,10 @@ class Survey:
             self._pending += self._unmentioned.pop(word)
 
     def stamp(self, part: Part) -> Any:
-        """It differs once the loop has changed the part. Large data that it is unlikely to change is only sampled."""
+        """Returns a value that differs once the loop has changed the part.
+
+        Large data that it is unlikely to change is only sampled.
+        """
         value = part.value
         if part.kind == "value":
             version = value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
@@ -292,7 +298,7 @@ class Survey:
         return type(value).__name__, len(value) if type(value) in (list, tuple) or is_frame(value) else 0
 
     def text(self, part: Part) -> str:
-        """What the same training has too, in words for a message. Empty if that cannot be said."""
+        """Describes the part in words that are equal in the same training. Returns an empty text if it cannot."""
         value, kind = part.value, type(part.value)
         if kind in ATOMS or isinstance(value, numpy.generic | enum.Enum | os.PathLike | torch.dtype):
             return _plain_text(value)
@@ -324,7 +330,7 @@ class Survey:
 
 
 def _inside(value: Any) -> Any:
-    """Without the wrappers that move it to the device, or show a bar for it."""
+    """Returns the value without the wrappers that move it to the device, or show a bar for it."""
     while True:
         value, name = unwrapped(value), type(unwrapped(value)).__name__
         if name in ("MpDeviceLoader", "MpDeviceLoaderWrapper", "OnDevice"):
@@ -342,7 +348,7 @@ def _layers(model: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """A proxy must not be asked."""
+    """Returns the object's `__dict__` without calling its hooks, since a proxy must not be asked."""
     try:
         own = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -364,7 +370,7 @@ def set_attribute(holder: Any, name: str, value: Any) -> None:
 
 
 def _is_a_value(value: Any) -> bool:
-    """Data that is compared and saved as a whole."""
+    """Returns whether this is data that is compared and saved as a whole."""
     kind = type(value)
     if kind in (list, tuple) and len(value) <= LONGEST:
         return all(type(held) in ATOMS or not _has_parts(held) for held in value)
@@ -409,7 +415,10 @@ def generator_state(generator: Any) -> Any:
 
 
 def _weights_digest(model: Any) -> int:
-    """Of a few small tensors from all over it. Reading a whole teacher at each checkpoint would take too long."""
+    """Returns a checksum of a few small tensors from all over the model.
+
+    Reading a whole teacher model at each checkpoint would take too long.
+    """
     tensors = [tensor for tensor in model.state_dict().values() if isinstance(tensor, torch.Tensor)]
     small = [tensor for tensor in tensors if not _is_large(tensor)]
     return digest([*small[:: len(small) // 8 + 1], *small[-1:]])
@@ -425,7 +434,7 @@ def _state_stamp(value: Any) -> Any:
 
 
 def _pickle_digest(value: Any) -> int:
-    """For an object of another library, such as an estimator that learns in the loop."""
+    """Returns a checksum of another library's object, such as an estimator that learns in the loop."""
     if callable(value) or issubclass(type(value), ModuleType) or type(value).__module__.startswith(_CHANGED_BY_USE):
         return 0
     try:

@@ -26,7 +26,7 @@ class Inert:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Gives an Inert for everything."""
+    """Unpickles with Inert in place of every class and function."""
 
     def find_class(self, module: str, name: str) -> Any:
         return Inert
@@ -38,14 +38,17 @@ def load_inert(path: Path) -> Any:
 
 
 def _harmless() -> list[Any]:
-    """What Trainers store beside tensors: NumPy's random state and numbers, paths, and arguments."""
+    """Returns what Trainers store beside tensors: NumPy's random state and numbers, paths, and arguments."""
     array, scalar = numpy.zeros(1).__reduce__()[0], numpy.float64().__reduce__()[0]
     dtypes = [type(numpy.dtype(code)) for code in "?bBhHiIlLefd"]
     return [array, scalar, numpy.ndarray, numpy.dtype, *dtypes, argparse.Namespace, type(Path())]
 
 
 def load_weights_only(path: Path | str, *, unread: tuple[str, ...] = ()) -> Any:
-    """Raises for a file that needs any other class, except under the keys `unread`, where it gets Inerts."""
+    """Loads a file without running its code.
+
+    Raises for a file that needs any other class, except under the keys `unread`, where it gets Inerts.
+    """
     with torch.serialization.safe_globals(_harmless()):
         others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if unread else []
         places = (name.rpartition(".") for name in others)

@@ -1,1 +1,18 @@
-"""What runs in the launcher, the job process and the cores. It is handed a Runtime, and imports no backend."""
+"""Runs the user's code. This package runs in the launcher, the job process and the cores; the kernel imports `api.py`.
+
+The launcher (`launcher.py`, which has a diagram of the processes) imports torch once and forks a job process for each
+job. That process (`job.py`) takes on the notebook's settings and starts the cores, or in the modes `once`, `spmd` and
+`single` runs the cell itself. Each core (`core.py`) loads the inputs and runs the cell (`run_cell.py`), and core 0
+sends the results (`results.py`). All the while, a core reports to the kernel through counters and events, and follows
+its commands (`commands.py`). The package imports no backend: it is handed a `Runtime` (`runtime.py`).
+
+- `api.py` is the `tpu` object. `training/` and `checkpointing/` do its work.
+- `reporting/` tells the kernel of steps, output, values to plot and exceptions.
+- `checks/` notices a training that runs, but is wrong or slow.
+- `cuda/` makes code that was written for a GPU use the TPU.
+- `user_spawn.py` serves a cell that calls `xmp.spawn` itself.
+- `debugger.py` and `core_pdb.py` run the debugger on a core.
+- `notebook_settings.py` and `process_exit.py` make a fork start like the notebook and end like Python.
+
+Start with `launcher.py`, then read `job.py`, `core.py` and `run_cell.py`.
+"""

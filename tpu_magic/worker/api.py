@@ -1,4 +1,4 @@
-"""The `tpu` object. The kernel imports this too, so torch is imported only inside a run."""
+"""Defines the `tpu` object. The kernel imports this too, so torch is imported only inside a run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class _OutsideRun(RuntimeError, AttributeError):
-    """Also an AttributeError, so that tab completion and variable inspectors get past the properties."""
+    """Says that `tpu` was used outside a run.
+
+    It is also an AttributeError, so that tab completion and variable inspectors get past the properties.
+    """
 
 
 def _core(feature: str) -> Core:

@@ -1,4 +1,10 @@
-"""Carries out, on a core, the orders with which the kernel ends a run: hold still, unwind, give your results."""
+"""Carries out, on a core, the commands with which the kernel ends a cell: hold still, unwind, send the results.
+
+`run/stopping/__init__.py` has the table of commands and answers. All cores stop at one step, since a core that is ahead
+would wait for a collective for ever. The results are sent from a second thread, since a hung core's own does not
+answer. Kept cores that reach no step stop before one and the same collective: if they differed by one, the next cell
+would pair the wrong calls.
+"""
 
 import contextlib
 import ctypes
@@ -24,7 +30,10 @@ _SLEEP_SLICE, _GLANCE = 0.2, 0.002
 
 
 class _Interrupt(KeyboardInterrupt):
-    """Python makes the instance only as the exception arrives, which tells us that it has."""
+    """Interrupts the user's code.
+
+    Python makes the instance only as the exception arrives, which tells us that it has.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,18 +45,18 @@ _Interrupt.__module__ = "builtins"
 
 
 class Commands:
-    """One core's. Its own thread and the agent's both look at the board for them."""
+    """Follows the kernel's commands for one core. Its own thread and the heartbeat thread both read them."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
         self._seen_at: float | None = None
         self._in_step_at: float | None = None
         self._interrupted, self._is_sending = threading.Lock(), False
-        # The newest one, to tell whether the last step has been sent to the device.
+        # The newest optimizer, to tell whether the last step has been sent to the device.
         self.optimizer: Callable[[], Any] = lambda: None
 
     def at_safe_point(self) -> None:
-        """On the core's thread, between two steps."""
+        """Holds or interrupts the core's own thread between two steps, if the kernel has asked for that."""
         slot = self._core.slot
         while slot[c.COMMAND] and not slot[c.STOP_AT]:
             time.sleep(_GLANCE)
@@ -58,7 +67,7 @@ class Commands:
             raise _Interrupt
 
     def before_call(self) -> None:
-        """On kept cores, before each collective. All stop at the same one."""
+        """Interrupts a kept core before the collective that the kernel has barred, so that all stop at the same one."""
         slot = self._core.slot
         while slot[c.BARRED_CALL] == c.UNDECIDED:
             time.sleep(_GLANCE)
@@ -70,7 +79,7 @@ class Commands:
         raise _Interrupt
 
     def disarm(self) -> None:
-        """After the user's code. An interrupt that is on its way arrives here, and no other follows."""
+        """Lets an interrupt that is on its way arrive here, after the user's code, and allows no other."""
         end = time.monotonic() + _TO_REACH_THE_STEP  # the cell may have a handler of its own for the signal
         while not (self._interrupted.acquire(False) or self._core.slot[c.UNWINDING] or time.monotonic() > end):
             time.sleep(_GLANCE)
@@ -82,7 +91,10 @@ class Commands:
         return waited >= (_TO_LEAVE_THE_STEP if slot[c.IN_STEP] else _TO_REACH_THE_STEP if slot[c.STEPS] else 0)
 
     def _lingers_in_step(self, waited: float) -> bool:
-        """A core that has counted its last call may not have made it yet, nor the sync that follows."""
+        """Returns whether the core has had time for its last allowed call.
+
+        Having counted it, the core may not have made it yet, nor the sync that follows.
+        """
         slot = self._core.slot
         if slot[c.CALLS] + 1 != slot[c.BARRED_CALL] or slot[c.WAIT] == c.IN_COLLECTIVE or slot[c.IN_STEP]:
             return False
@@ -90,7 +102,7 @@ class Commands:
         return not slot[c.CALLS] or waited - self._in_step_at >= self._core.job.limits.next_call
 
     def follow(self) -> None:
-        """On the agent's thread."""
+        """Interrupts the core, or starts sending its results, once that is due. The heartbeat thread calls this."""
         slot = self._core.slot
         if not slot[c.COMMAND]:
             return
@@ -134,12 +146,12 @@ class Commands:
         runtime = self._core.runtime
         weights = list(filter(runtime.is_on_device, parameters_of(self.optimizer())))
         try:
-            # The last step's collective is still pending, and the giver cannot finish it alone.
+            # The last step's collective is still pending, and the sender cannot finish it alone.
             if any(map(runtime.is_pending, weights)):
                 runtime.flush(weights[0].device)
             if weights:  # on a core that is ahead of a dead or deadlocked one, this never returns
                 min(weights, key=lambda weight: weight.numel()).detach().cpu()
-        except RuntimeError:  # if it lasts, the delivery meets it again, and says so
+        except RuntimeError:  # if it lasts, sending the results meets it again, and says so
             return False
         return True
 
@@ -151,7 +163,7 @@ class Commands:
             core.notify(f"Nothing could be rescued from core {core.rank}: {type(error).__name__}: {error}")
 
     def _locals(self) -> list[dict[str, Any]]:
-        """Of the user's functions that are running or were ended, from the inside out."""
+        """Returns the variables of the user's functions that are running or were ended, from the inside out."""
         top = sys._current_frames().get(self._core.slot[c.THREAD_IDENT])
         frames = self._core.last_frames or [frame for frame, _ in traceback.walk_stack(top)]
         own = (frame for frame in frames if not is_library(frame.f_code.co_filename))
@@ -164,7 +176,7 @@ def follow_commands() -> None:
 
 
 def raise_interrupts() -> None:
-    """In the job's process, and so in its forks."""
+    """Makes SIGINT raise a KeyboardInterrupt in the job process, and so in its forks."""
 
     def interrupt(*_: Any) -> None:
         raise _Interrupt if current().slot[c.COMMAND] else KeyboardInterrupt
@@ -173,7 +185,7 @@ def raise_interrupts() -> None:
 
 
 def sleep_in_slices() -> None:
-    """An exception that another thread sends does not end a sleep."""
+    """Makes `time.sleep` wake often, since an exception that another thread sends does not end a sleep."""
 
     def make(sleep: Callable[[float], None]) -> Any:
         def sliced(seconds: float, /) -> None:

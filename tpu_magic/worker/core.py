@@ -1,4 +1,7 @@
-"""A seat is one core's place in the launch. The job process has one too, and is called the body."""
+"""Holds the state of one core, and its ways of speaking to the kernel and to the other cores.
+
+The job process has a `Core` too, with the last slot of the counters. `current()` returns the calling thread's.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ State = TypeVar("State")
 
 
 class OpenFile:
-    """A descriptor that is closed when nothing refers to it any more."""
+    """Holds a descriptor that is closed when nothing refers to it any more."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -45,34 +48,34 @@ class OpenFile:
 
 @dataclass
 class JobContext:
-    """What all the seats of a job have in common. The cores get it by fork."""
+    """Holds what all the cores of a job have in common. They get it by fork."""
 
     job: Job
     runtime: Runtime
     channels: Channels
     counter_file: CounterFile
-    # By slot, for the shards of a sharded model.
+    # One memory file for each slot, in which a core posts its shards of a sharded model.
     mailboxes: list[int]
-    # The newest that this process has received, with the files for its inputs and for its results.
+    # The newest cell that this process has received, with the files for its inputs and for its results.
     cell: Cell = field(init=False)
     files: list[OpenFile] = field(default_factory=list)
-    # Of all cells so far, whose functions a later one may call.
+    # The sources of all cells so far, whose functions a later one may call.
     sources: Sources = field(default_factory=Sources)
     _exchanges: int = 0
 
     def new_exchange(self) -> AnyExchange:
-        """For all cores. Every host's job makes the same ones, in the same order."""
+        """Returns a new exchange among all cores. Every host's job makes the same ones, in the same order."""
         self._exchanges += 1
         pod, count = self.job.pod, self.job.layout.host_cores
         return PodExchange(pod, f"cores-{self._exchanges}", count) if pod else Exchange(count)
 
     @functools.cached_property
     def between_hosts(self) -> PodExchange | None:
-        """For the bodies of a pod."""
+        """Returns the exchange among the job processes of a pod, or None on a single host."""
         return PodExchange(self.job.pod, "hosts", 1) if self.job.pod else None
 
     def receive_cell(self) -> bool:
-        """Returns False if there will be no other."""
+        """Waits for the next cell. Returns False if there will be no other."""
         with contextlib.closing(Link(socket.socket(fileno=os.dup(self.channels.cells)))) as link:
             cell, fds = link.receive()
         if cell:
@@ -82,13 +85,13 @@ class JobContext:
         return cell is not None
 
     def is_idle(self) -> bool:
-        """Whether the cores are kept, and have no cell."""
+        """Returns whether the cores are kept, and have no cell."""
         stages = {slot[c.STAGE] for slot in self.counter_file.slots if slot[c.STAYS]}
         return stages == {c.Stage.DONE}
 
 
 class Core:
-    """All that one core knows of itself, and its way of speaking to the kernel."""
+    """Holds all that one core knows of itself, and its way of speaking to the kernel."""
 
     def __init__(self, context: JobContext, index: int) -> None:
         self.context, self.index, self.runtime = context, index, context.runtime
@@ -96,12 +99,12 @@ class Core:
         self.job, self.slot = context.job, context.counter_file.slots[index]
         self.streams = context.channels.streams[index]
         self.is_job_process = index == self.job.layout.host_cores
-        # `index` is its slot on this host's board, and this is its slot among all hosts'.
+        # `index` is its slot in this host's counters, and this is its slot among all hosts'.
         self.place = self.job.layout.slot_of(self.job.host, index)
         self.rank, self.world_size = 0, 1
         self.exchange: AnyExchange | None = None
         self.module = ModuleType("__main__")
-        # Launched by threads in the background, and not yet seen to end.
+        # Graphs that background threads have started, and that have not been seen to end.
         self.background_graphs = 0
         # What `Runtime.finished_compiles` said as the cell began.
         self.compiled_before = (0, 0, 0)
@@ -122,14 +125,17 @@ class Core:
         self.epochs: tuple[int, int, bool] | None = None
         self.loop_progress: LoopProgress | None = None
         self.look_ahead_at = 0.0
-        # Each may raise, in place of a collective.
+        # These run before each collective, and may raise to prevent it.
         self.before_call: list[Callable[[], None]] = []
         self._cell_states: dict[type, Any] = {}
         self._calls: set[int] = set()
 
     @property
     def writes(self) -> bool:
-        """Whether checkpoints are its job. On a pod, each host's body is a core 0, and host 0's does it."""
+        """Says whether this core writes the checkpoints.
+
+        If a pod's job processes run the cell, each has rank 0, and that of host 0 writes.
+        """
         return self.rank == 0 and (self.exchange is not None or self.job.host == 0)
 
     def state(self, kind: type[State]) -> State:
@@ -173,13 +179,14 @@ class Core:
         setattr(threading.current_thread(), _CORE, self)
 
     def occupy(self) -> None:
-        """Makes this the calling thread's seat."""
+        """Makes the calling thread this core's own, and notes its ids in the counters."""
         self.adopt_thread()
         self.slot[c.PID] = os.getpid()
         self.slot[c.THREAD_ID] = threading.get_native_id()
         self.slot[c.THREAD_IDENT] = threading.get_ident()
 
     def caller(self) -> Frame | None:
+        """Returns the line of the user's code that has led to this call."""
         frame = user_frame(sys._getframe(1))
         return self.cell.sources.at(frame) if frame else None
 
@@ -187,11 +194,14 @@ class Core:
         return threading.get_ident() == self.slot[c.THREAD_IDENT]
 
     def is_foreground(self) -> bool:
-        """Whether what the calling thread does is this core's work, as opposed to a monitor's or a logger's."""
+        """Returns whether what the calling thread does is this core's work, as opposed to a monitor's or a logger's."""
         return threading.get_ident() == self.slot[c.THREAD_IDENT] or is_joining(self.slot[c.THREAD_IDENT])
 
     def name_call(self, kind: str, detail: Any, frame: FrameType | None = None) -> int:
-        """A collective's id for the ledger. `detail` is hashable, and equal on all cores whose calls fit together."""
+        """Counts a collective, and returns its id for the collective log.
+
+        `detail` is hashable, and equal on all cores whose calls fit together.
+        """
         frame = frame or user_frame(sys._getframe(2))
         call = hash((kind, detail, frame and (frame.f_code.co_filename, frame.f_lineno)))
         if call not in self._calls:
@@ -208,12 +218,19 @@ class Core:
         return call
 
     def count_execution(self, call: int) -> None:
+        """Adds a collective to this core's log, which the kernel compares with the other cores' logs.
+
+        Execution is lazy, so a stack would not point at the collective, and a read before the sync runs one twice.
+        """
         count = self.slot[c.COLLECTIVES]
         self.slot[c.COLLECTIVE_LOG + count % c.COLLECTIVE_LOG_LENGTH] = call
         self.slot[c.COLLECTIVES] = count + 1
 
     def swap(self, kind: str, value: Any) -> list[Any]:
-        """A collective on the host: every core's value, in rank order. The bodies of a pod all get host 0's."""
+        """Returns every core's value, in rank order.
+
+        This is a collective on the host. If a pod's job processes run the cell, they all get only host 0's value.
+        """
         if (exchange := self.exchange or self.context.between_hosts) is None:
             return [value]
         me, rank = (self.place, self.rank) if self.exchange else (self.job.host, self.job.host)
@@ -231,7 +248,7 @@ class Core:
             self.slot[c.WAIT] = c.NOT_WAITING
 
     def agree_on_path(self, kind: str, path: Path | None) -> Path | None:
-        """A collective: the path that the writer has given, as this host has it."""
+        """Returns the path that the writing core has passed, as this host has it. This is a collective."""
         host_files = self.job.pod.host_files if self.job.pod else ""
         its_host_files, path = self.swap(kind, (host_files, path))[0]
         return (
@@ -241,7 +258,10 @@ class Core:
         )
 
     def share_files(self, *, with_all: bool = True) -> None:
-        """On a pod, a collective: all hosts, or only the writer's, get the files that any has written."""
+        """Copies the files that any host of a pod has written to all hosts, or only to the writer's.
+
+        This is a collective.
+        """
         if self.job.pod:
             self.swap("sharing files", None)
             if self.writes:
@@ -256,7 +276,7 @@ def _worded(detail: Any) -> str:
 
 
 def wait_for_ever() -> None:
-    """The kernel knows, or its watchdog will find out, and ends this process."""
+    """Blocks until the kernel ends this process. The kernel knows why, or its watchdog will find out."""
     while True:
         time.sleep(3600)
 
@@ -274,7 +294,7 @@ def core_of(thread: threading.Thread) -> Core:
 
 
 def current() -> Core:
-    """Raises IndexError outside a run."""
+    """Returns the calling thread's core. Raises IndexError outside a run."""
     if len(_in_process) < 2:
         return _in_process[0]
     # Autograd runs hooks on a native thread for each device.

@@ -1,4 +1,4 @@
-"""IPython's debugger, on a core that has no shell and no keyboard."""
+"""Adapts IPython's debugger to a core, which has no shell and no keyboard."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _making = threading.Lock()
 
 
 class CorePdb(Pdb):
-    """A real shell would make libraries on this core take it for a notebook, so it gets the little that it uses."""
+    """Debugs with a stand-in for IPython's shell, since a real one would make libraries on this core draw widgets."""
 
     _line: Debugger
-    # As opposed to after an exception.
+    # Whether the code is paused, and has not ended with an exception.
     _is_live = False
 
     @classmethod
@@ -39,7 +39,7 @@ class CorePdb(Pdb):
         return pdb
 
     def _inspector(self, magic: str) -> Callable[..., None]:
-        """For `name?`, `name??` and their long forms."""
+        """Returns the function that answers `name?`, `name??` and their long forms."""
 
         def show(expression: str, **_: Any) -> None:
             value = eval(expression, self.curframe.f_globals, self.curframe.f_locals)
@@ -55,7 +55,10 @@ class CorePdb(Pdb):
         self.interaction(None, error and error.__traceback__)
 
     def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[tuple[FrameType, int]], int]:
-        """From the user's first frame on, and without ours. After an exception it opens in the user's last."""
+        """Returns the stack from the user's first frame on, without ours, and the frame to open.
+
+        After an exception that is the user's last.
+        """
         whole, at = bdb.Bdb.get_stack(self, frame, traceback)
         own = [index for index, (each, _) in enumerate(whole) if not is_library(each.f_code.co_filename)]
         at = own[-1] if own and frame is None else at
@@ -73,7 +76,7 @@ class CorePdb(Pdb):
             super().interaction(frame, traceback)
 
     def onecmd(self, line: str) -> bool:
-        """An exception that left the debugger would end the training."""
+        """Runs one command and prints its error, since an exception that left the debugger would end the training."""
         try:
             return super().onecmd(line)
         except (Exception, KeyboardInterrupt) as error:
@@ -81,7 +84,7 @@ class CorePdb(Pdb):
             return False
 
     def error(self, msg: str, *more: Any, **options: Any) -> None:
-        """Our refusal is a warning, and not an exception of the user's."""
+        """Prints an error. Our refusal to read is shown as a warning, and not as an exception of the user's."""
         super().error(msg.rpartition("NeedsOtherCores: ")[2], *more, **options)
 
     def do_debug(self, arg: str) -> None:

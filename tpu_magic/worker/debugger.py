@@ -1,4 +1,7 @@
-"""A core's side of the debugger: where it stops, how it talks to the kernel, and what it refuses to read."""
+"""Runs a core's side of the debugger: where it stops, how it talks to the kernel, and what it refuses to read.
+
+Frames cannot be sent to the kernel, so the debugger runs on the core, and only its lines of text cross.
+"""
 
 import contextlib
 import io
@@ -24,11 +27,11 @@ _LONGEST_ANSWER = 200_000
 
 
 class NeedsOtherCores(Exception):
-    """A line at the prompt would wait for cores that do not take part in it."""
+    """Says that a line at the prompt would wait for cores that do not take part in it."""
 
 
 class Debugger:
-    """One core's. It is the standard input and output of IPython's debugger."""
+    """Serves as the standard input and output of IPython's debugger, on one core."""
 
     def __init__(self, core: Core) -> None:
         self._core, self._said = core, io.StringIO()
@@ -69,13 +72,16 @@ class Debugger:
         return self._pdb.get(thread) or self._pdb.setdefault(thread, CorePdb.attached_to(self))
 
     def detach(self) -> None:
-        """After the user's code, which `next` may have run to its end."""
+        """Stops tracing after the user's code, which `next` may have run to its end."""
         if self._pdb.pop(threading.get_ident(), None):
             sys.settrace(None)
             self._core.slot[c.PAUSED] = 0
 
     def examine_if_asked(self) -> None:
-        """On the agent's thread. The core's own is waiting for an order, or for the next cell."""
+        """Opens the post-mortem debugger on a new thread if the kernel has asked for it.
+
+        The heartbeat thread calls this, since the core's own is waiting for a command or for the next cell.
+        """
         if self._core.slot[c.EXAMINE] > self._examined:
             self._examined = self._core.slot[c.EXAMINE]
             threading.Thread(target=self._examine, name="tpu_magic-debugger", daemon=True).start()
@@ -132,14 +138,17 @@ class Debugger:
         self._core.emit(e.DebuggerLeft(self._take_text(), has_quit))
 
     def quit(self) -> None:
-        """As the Stop button, which the kernel now presses."""
+        """Tells the kernel that the user has quit, and waits for it to stop the cell as the Stop button does."""
         self.leave(has_quit=True)
         while not self._core.slot[c.COMMAND]:
             time.sleep(_GLANCE)
         self._core.state(Commands).interrupt_here()
 
     def before_read(self, runs_collectives: bool) -> None:
-        """Also a value whose graph is under way may wait, if this core is ahead."""
+        """Refuses a read at the prompt that would wait for the other cores.
+
+        If this core is ahead, that includes a value whose graph is under way.
+        """
         core = self._core
         others = (slot[c.COLLECTIVES] for slot in core.context.counter_file.slots[:-1] if core.exchange)
         if runs_collectives or core.slot[c.COLLECTIVES] > min(others, default=core.slot[c.COLLECTIVES]):
@@ -166,6 +175,6 @@ def _set_trace(frame: FrameType | None = None, *_: Any, header: str | None = Non
 
 
 def catch_breakpoints() -> None:
-    """`breakpoint()` calls the first of these, unless PYTHONBREAKPOINT names another."""
+    """Replaces each `set_trace` with ours. `breakpoint()` calls pdb's, unless PYTHONBREAKPOINT names another."""
     for module in ("pdb", "ipdb", "IPython.core.debugger"):
         substitute(f"{module}:set_trace", lambda _: _set_trace, OPTIONAL)

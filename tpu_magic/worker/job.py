@@ -1,4 +1,8 @@
-"""The job process: a fork of the launcher that takes on the notebook's surroundings."""
+"""Runs the job process: a fork of the launcher that takes on the notebook's settings and starts the cores.
+
+Cores are not forked before their first cell comes. They could not take a chip in advance, and on a TPU that is what
+takes the time.
+"""
 
 import functools
 import os
@@ -37,7 +41,7 @@ _forking = threading.RLock()
 
 
 def prepare(runtime: Runtime) -> None:
-    """Once, in the launcher, so that libraries imported later see the watched calls."""
+    """Installs the patches once, in the launcher, so that libraries imported later see the patched calls."""
     cuda.install()  # first, so that the backend's hooks see the user's code as their caller
     runtime.install()
     install_bars()
@@ -61,7 +65,7 @@ def prepare(runtime: Runtime) -> None:
 
 
 def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_folders: tuple[str, str]) -> None:
-    """`temp_folders` are the job's and the launcher's."""
+    """Runs one job to its end. `temp_folders` are the job's and the launcher's."""
     adopt_orphans()
     wake_when_orphaned()
     context = JobContext(
@@ -92,17 +96,18 @@ def run_job(job: Job, runtime: Runtime, channels: Channels, launcher: int, temp_
 
 
 def _drop_files(job_process: Core) -> None:
-    """Once the cores have them. Kept cores can then free an input that the notebook has replaced."""
+    """Closes the cell's files once the cores have them, so that they can free an input that was replaced."""
     if job_process.job.mode == "cores" and job_process.context.is_idle() and job_process.job.layout.cores > 1:
         job_process.context.files = []
 
 
 def _end_with(launcher: int, temp_folders: tuple[str, str]) -> None:
+    """Kills this process and all its descendants if the launcher has died."""
     if os.getppid() == launcher:
         return
     job = psutil.Process()
     try:
-        # From a fork, since a process cannot hold itself still.
+        # A fork does the killing, since a process cannot suspend itself and go on working.
         if helper := os.fork():
             os.waitpid(helper, 0)
         else:
@@ -115,13 +120,16 @@ def _end_with(launcher: int, temp_folders: tuple[str, str]) -> None:
 
 
 def _fork_in_turn(fork: Callable[[], int]) -> int:
-    """Two cores of one process start their loader workers at once, and filelock, for one, refuses the second fork."""
+    """Lets one thread fork at a time.
+
+    Two cores of one process start their loader workers at once, and filelock, for one, refuses the second fork.
+    """
     with _forking:  # the child is a copy of this thread, so it releases its copy of the lock
         return fork()
 
 
 def _count_transfer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A slow download uses no CPU and may touch no file, yet it is no hang."""
+    """Counts a socket's traffic as progress. A slow download uses no CPU and may touch no file, yet it is no hang."""
     result = call(*args, **kwargs)
     if local_cores():
         current().slot[c.TRANSFERS] += 1

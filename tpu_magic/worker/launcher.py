@@ -1,4 +1,18 @@
-"""The warm interpreter: it imports the libraries once, forks a job for each launch, and cleans up."""
+"""Runs the launcher, which imports the libraries once, forks a job process for each job, and cleans up after it.
+
+    kernel                      watches and draws; never holds the TPU
+    └─ launcher                 a fresh interpreter with torch and the backend imported
+       └─ job process           one fork for each job; starts the cores, or runs the cell itself
+          └─ cores              one process a chip, with two cores as threads on v2 and v3
+             └─ loader workers  the processes of a DataLoader
+
+The launcher is no fork of the kernel, since one CPU `backward()`, OpenMP operation or XLA call there breaks every later
+fork. It stays alive between runs, since imports take most of a cold start. The user's own modules never load in it, so
+each job sees their edits.
+
+One orphan would keep the TPU. So the launcher and the job process each adopt orphans, poll their parent, and once that
+is gone kill their descendants until none is left.
+"""
 
 import contextlib
 import faulthandler
@@ -24,7 +38,7 @@ from tpu_magic.worker.reporting.output import install_streams
 from tpu_magic.worker.runtime import Runtime
 
 _PARENT_POLL = 0.25
-# Lazily, and so anew in each fork.
+# These are imported lazily, so each fork would otherwise import them anew.
 _IMPORTED_BY_EVERY_JOB = (
     *(f"multiprocessing.{name}" for name in ("popen_fork", "queues", "synchronize")),
     *(f"tpu_magic.worker.{name}" for name in ("checkpointing.epochs", "training.predict", "training.step")),
@@ -101,7 +115,7 @@ class _Launcher:
             twin.serve(os.getpid())
 
     def _written(self) -> dict[str, str]:
-        """What the imports did to the environment."""
+        """Returns the environment variables that the imports have set or changed."""
         return {name: value for name, value in os.environ.items() if self._inherited.get(name) != value}
 
     def _wait(self) -> bool:
@@ -154,6 +168,7 @@ class _Launcher:
         self._link.send(("ended", code))
 
     def _leave(self) -> None:
+        """Closes, in a fork, what belongs to the launcher."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._child_ended)

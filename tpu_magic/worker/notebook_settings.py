@@ -1,7 +1,7 @@
-"""Gives a worker the notebook's surroundings: at the job's start, and on kept cores what has changed since.
+"""Applies the notebook's environment, directory, import path and process state to a job's processes.
 
-Gives a job the notebook's environment.
-Divides the host's CPUs among the cores.
+A job takes on all of them as it starts, and kept cores then follow what has changed. This module also sets up the
+temporary folder, and divides the host's CPUs among the cores.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ _LONGEST_SOCKET_PATH = 107
 
 
 def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str]) -> None:
-    """`withheld` are the notebook's variables that would break the runtime's start.
+    """Replaces this process's environment.
+
+    `withheld` are the notebook's variables that would break the runtime's start.
 
     The runtime does not find them. The user's code can still read or remove one by its name, as TPU tutorials do.
     """
@@ -72,7 +74,11 @@ def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str
 
 
 def use_temp_folder(folder: str) -> Callable[[], None]:
-    """For whatever gets a random name, until what this returns is called."""
+    """Puts temporary files with random names into `folder`. Returns the function that undoes this.
+
+    A killed process removes nothing, so each job and launcher has a folder that is removed for it.
+    `tempfile.gettempdir()` stays the notebook's, since a path that the cell builds must mean the same there.
+    """
     tempfile.tempdir = None
 
     def choose(usual: Callable[[], str]) -> str:
@@ -84,7 +90,10 @@ def use_temp_folder(folder: str) -> Callable[[], None]:
 
 
 def shorten_socket_paths() -> None:
-    """Loader workers pass tensors through a socket in the temporary folder, and a socket's path is limited."""
+    """Keeps socket paths within the system's limit.
+
+    Loader workers pass tensors through a socket in the temporary folder.
+    """
 
     def choose(usual: Callable[[str], str], family: str) -> str:
         address = usual(family)
@@ -116,7 +125,7 @@ def become_the_notebook(job: Job, program: Program) -> None:
 
 
 def follow_the_notebook(changes: ProcessChanges) -> None:
-    """What the notebook has not changed stays as the cells on kept cores have left it."""
+    """Applies the notebook's changes. All else stays as the cells on kept cores have left it."""
     if changes.directory is not None:
         os.chdir(changes.directory)
     if changes.path is not None:
@@ -137,6 +146,9 @@ def follow_the_notebook(changes: ProcessChanges) -> None:
 
 
 def share_cpu_threads(cores: int) -> None:
-    """Each core would otherwise take a pool for the whole machine. The user's own choice wins."""
+    """Divides torch's CPU threads among the cores, unless the user has set OMP_NUM_THREADS.
+
+    Each core would otherwise take a pool for the whole machine.
+    """
     if cores > 1 and not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(max(1, torch.get_num_threads() // cores))

@@ -1,7 +1,7 @@
-"""The processes that a job forks for its cores.
+"""Makes the processes of a job end as a Python program does, and reports their exit codes.
 
-A forked worker ends with os._exit, so it goes through Python's own steps of exiting by hand.
-Lets the threads and programs that a cell has left running finish their writing.
+A fork ends with `os._exit`, so it goes through Python's own steps of exiting by hand. The threads and programs that a
+cell has left running get time to finish their writing.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from tpu_magic.units import duration
 from tpu_magic.worker.core import Core, current, local_cores
 from tpu_magic.worker.reporting.output import bytes_printed_by
 
-# Each with the seat of the job that has started it.
+# Each core's process, with the `Core` of the job process that has started it.
 _processes: dict[CoreProcess, Core] = {}
 _reporting = threading.Lock()
 # They serve other processes, and end only after those.
@@ -49,7 +49,10 @@ def exiting_like_python() -> Iterator[None]:
 
 
 class CoreProcess(multiprocessing.context.ForkProcess):
-    """A core's process, whose exit code the job passes on."""
+    """Runs a core in a fork.
+
+    The job process reports its exit code, since `xmp.spawn` calls every death `BrokenProcessPool`.
+    """
 
     def start(self) -> None:
         super().start()
@@ -60,11 +63,11 @@ class CoreProcess(multiprocessing.context.ForkProcess):
             super().run()
 
     def terminate(self) -> None:
-        """When one core dies a pool ends the rest, and the first could no longer be told from them."""
+        """Does nothing. When one core dies a pool ends the rest, and the first could no longer be told from them."""
 
 
 def begin_spawn(job_process: Core, count: int) -> list[Any]:
-    """`count` cores start on this host. Returns their slots."""
+    """Resets and returns the slots of the `count` cores that start on this host, and tells the kernel."""
     slots = job_process.context.counter_file.slots[:count]
     for index, slot in enumerate(slots):
         slot[c.STAGE], slot[c.PID] = c.Stage.STARTING, 0
@@ -76,7 +79,7 @@ def begin_spawn(job_process: Core, count: int) -> list[Any]:
 
 
 def report_exits() -> None:
-    """Only the parent learns a process's exit code, so the job passes it on."""
+    """Tells the kernel the exit codes of the cores, which only their parent learns."""
     with _reporting:
         for process in [process for process in list(_processes) if process.exitcode is not None]:
             job_process = _processes.pop(process)
@@ -87,13 +90,13 @@ def report_exits() -> None:
 
 
 def _written(thread: threading.Thread) -> int:
-    """To files, that is, and not to the screen. A thread may well print for ever."""
+    """Returns how many bytes the thread has written to files. Printing does not count, as it may go on for ever."""
     rows = dict(line.split(": ") for line in text_of(f"/proc/self/task/{thread.native_id}/io").splitlines())
     return int(rows["wchar"]) - bytes_printed_by(thread) if rows else 0
 
 
 def _unclosed_files(process: psutil.Process) -> list[str]:
-    """Those that it is writing. A log is whole wherever it ends."""
+    """Returns the files that the process is writing, except logs, which are whole wherever they end."""
     files = (file for file in process.open_files() if file.mode not in ("r", "a", "a+"))
     return [file.path for file in files if not _LOG.search(file.path)]
 
@@ -125,7 +128,7 @@ class WritingThreads:
 
 
 def _programs() -> dict[int, tuple[str, object]]:
-    """By pid: the command, and a mark that changes while it works."""
+    """Returns, by pid, each descendant's command and a mark that changes while it works."""
     found: dict[int, tuple[str, object]] = {}
     for process in descendants(os.getpid()):
         with contextlib.suppress(psutil.Error, OSError):
@@ -144,7 +147,10 @@ def _files_of(pids: Iterable[int]) -> list[str]:
 
 
 def wait_for_programs(job_process: Core) -> None:
-    """In the job's process, which has adopted those of its cores."""
+    """Waits, within limits, for the programs that the cell has left running.
+
+    The job process has adopted those of its cores.
+    """
     limits, start = job_process.job.limits, time.monotonic()
     seen, worked_at = None, start
     while programs := _programs():

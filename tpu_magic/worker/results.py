@@ -1,6 +1,7 @@
-"""Sends a core's results to the kernel: at the cell's end, in a rescue, or hollow beside a checkpoint.
+"""Sends a core's results to the kernel: at the cell's end, in a rescue, or without weights beside a checkpoint.
 
-Puts the parameters of a model under torch_xla's FSDP together again, from every core's shards.
+Results go to disk, since they must outlive the kernel and may exceed its RAM. If the disk is full, they go to a memory
+file. A model under torch_xla's FSDP is first put together again from every core's shards.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from tpu_magic.worker.reporting.secrets import KnownSecrets
 
 
 class Shards:
-    """One core's FSDP wrappers, and its mailbox."""
+    """Tracks one core's FSDP wrappers, and passes their shards to the core that sends the results."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -46,11 +47,11 @@ class Shards:
         return {at: wrapper for at, reference in enumerate(self._wrappers) if (wrapper := reference()) is not None}
 
     def groups(self) -> list[list[int]] | None:
-        """The cores that share one copy of the model, if that is not all of them."""
+        """Returns the cores that share one copy of the model, if that is not all of them."""
         return next((wrapper.sharding_groups for wrapper in self._living().values()), None)
 
     def post(self) -> None:
-        """Every core leaves its shards where the one that gives the results finds them."""
+        """Leaves this core's shards where the core that sends the results finds them."""
         core, steps = self._core, self._core.slot[c.STEPS]
         shards = {at: [shard.detach().cpu() for shard in w.sharded_params] for at, w in self._living().items()}
         if core.job.pod and isinstance(core.exchange, PodExchange):
@@ -64,7 +65,10 @@ class Shards:
         core.slot[c.POSTED] = steps + 1
 
     def whole(self, *, at_one_step: bool) -> dict[int, dict[str, Any]]:
-        """By the id of each sharded layer, its parameters. Raises ValueError if the shards do not belong together."""
+        """Returns the whole parameters of each sharded layer, by its id.
+
+        Raises ValueError if the shards do not belong together.
+        """
         if not (living := self._living()):
             return {}
         self.post()
@@ -133,7 +137,7 @@ def context_for(core: Core, selection: Any, **settings: Any) -> Context:
 
 
 class ResultSender:
-    """One core's. It gives its results at most once for each cell."""
+    """Sends one core's results, at most once for each cell."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -147,12 +151,12 @@ class ResultSender:
         self._core.slot[c.HAS_PROGRAM] = selection is not None
 
     def let_go(self) -> None:
-        """The selection holds the values that the cell has replaced."""
+        """Drops the selection, which holds the values that the cell has replaced."""
         self.selection = None
 
     @contextlib.contextmanager
     def _disk(self, manifest: Manifest, label: str, *scopes: Mapping[str, Any]) -> Iterator[list[Sink]]:
-        """A file for each giver: one that was given up on may still be writing."""
+        """Opens a results file for this core alone, since a sender that was given up on may still be writing."""
         core = self._core
         manifest.file = f"{label}-{core.job.attempt}-{core.place}"
         try:
@@ -180,7 +184,7 @@ class ResultSender:
         self._core.emit(e.ResultsWritten(manifest.as_json(), lacks_weights, keys, secrets))
 
     def send_results(self, *, locals_too: list[dict[str, Any]] | None = None) -> None:
-        """`locals_too` is for a rescue: the models among those variables come as well."""
+        """Writes the results and tells the kernel. A rescue passes `locals_too`, whose models are sent as well."""
         with self._turn:
             if self._is_done or self.selection is None:
                 return
@@ -216,7 +220,7 @@ class ResultSender:
         return found
 
     def send_without_weights(self, stateful: Mapping[str, Any], series: int) -> None:
-        """The objects of a checkpoint without the values that it has, so that the kernel can do without the cores."""
+        """Sends a checkpoint's objects without its values, so that the kernel can do without the cores."""
         if self.selection is None:
             return
         objects = {keyword: unwrapped(value) for keyword, value in stateful.items()}

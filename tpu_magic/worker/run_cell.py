@@ -1,8 +1,7 @@
 """Runs a core's cells: one, or on kept cores one after another.
 
-The life of a core, and of the process that it runs in.
-Runs the cell or script on one seat.
-Notices that kept cores run an old version of one of the user's modules.
+For each cell, the core loads the inputs, runs the code, waits for the device, makes the last checks and sends the
+results. Start with `run_cells`.
 """
 
 import ast
@@ -50,7 +49,10 @@ from tpu_magic.worker.training.seeding import seed_at_the_start
 
 
 class _MainOfEachThread(ModuleType):
-    """pickle finds a notebook class through sys.modules, and two cores in one process have one each."""
+    """Stands for the `__main__` of the calling thread's core.
+
+    pickle finds a notebook class through sys.modules, and two cores in one process have one each.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(current().module, name)
@@ -68,7 +70,7 @@ def _no_ipython() -> None:
 
 
 class InputFiles:
-    """The inputs of a core's cells, for as long as its variables have data in them."""
+    """Keeps the input files of a core's cells open for as long as its variables have data in them."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -80,7 +82,10 @@ class InputFiles:
         return self._open[-1][0]
 
     def is_written(self, buffer: memoryview) -> bool | None:
-        """None also for one that has been: an earlier cell may have done that, so its bytes must be compared."""
+        """Returns False for a buffer that was never written to, and otherwise None.
+
+        An earlier cell may have done the writing, so the bytes must then be compared.
+        """
         return False if any(pickle_file.is_written(buffer) is False for pickle_file, _ in self._open) else None
 
     def release_unused(self) -> None:
@@ -88,7 +93,7 @@ class InputFiles:
 
 
 class LoadedProgram:
-    """A cell whose inputs are in the seat's namespace."""
+    """Loads a cell's inputs into the core's namespace, runs the cell, and sends its results."""
 
     def __init__(self, core: Core) -> None:
         self._core, program, rules, kept_update = core, core.cell.program, core.cell.results, core.cell.kept_update
@@ -104,7 +109,7 @@ class LoadedProgram:
         )
         for name in kept_update.outdated - received.values.keys() if kept_update else ():
             namespace.pop(name, None)
-        # The cell never reads these. That one is gone afterwards shows that its `del` was reached.
+        # The cell never reads these. If one is gone afterwards, its `del` was reached.
         self._placeholders = dict.fromkeys(rules.deletable - namespace.keys(), object())
         namespace.update(self._placeholders)
         self._used = {*received.values, *(kept_update.reached if kept_update else ())}
@@ -123,7 +128,7 @@ class LoadedProgram:
         self._last_value: Any = None
 
     def ending(self) -> e.CellEnded:
-        """For the kernel, which follows the variables of kept cores."""
+        """Returns the event from which the kernel learns what variables a kept core has after the cell."""
         namespace = self._namespace
         self._core.state(DeviceVariables).to_the_host()
         for name, placeholder in self._placeholders.items():
@@ -138,7 +143,7 @@ class LoadedProgram:
         shared.add_new({name: namespace[name] for name in names}, self._shared_keys, core.cell.run_id)
         referenced = find_referenced_names(namespace, names, shared.keys_by_id()) if core.rank == 0 else {}
         self._selection = self._last_value = None  # a traceback may hold this object
-        if core.rank == 0:  # it has given its results, and its objects are the ones that count
+        if core.rank == 0:  # it has sent its results, and its objects are the ones that count
             core.state(ResultSender).let_go()
         return e.CellEnded(frozenset(namespace), bound, referenced, shared.promise())
 
@@ -184,7 +189,7 @@ class LoadedProgram:
 
 
 def _compile(program: Program) -> tuple[Any, Any]:
-    """The code, and apart from it a cell's closing expression, whose value a notebook shows."""
+    """Returns the code, and apart from it a cell's closing expression, whose value a notebook shows."""
     tree, last = ast.parse(program.source, program.filename), None
     shows_value = program.argv is None and not program.source.rstrip().endswith(";")
     if shows_value and tree.body and isinstance(final := tree.body[-1], ast.Expr):
@@ -194,7 +199,7 @@ def _compile(program: Program) -> tuple[Any, Any]:
 
 
 def take_over_process(cores: list[Core]) -> None:
-    """From here on, this process speaks for these seats."""
+    """Makes this process belong to these cores, with their output streams and their `__main__`."""
     set_local_cores(cores)
     for core in reversed(cores):
         core.occupy()
@@ -205,7 +210,7 @@ def take_over_process(cores: list[Core]) -> None:
 def run_user_code(
     core: Core, run: Callable[[], None], send_results: Callable[[], None], job_process: Core | None = None
 ) -> None:
-    """`job_process` is the cell that has spawned this core."""
+    """Runs the user's code on a core, and concludes. `job_process` is passed if the cell has spawned this core."""
     check_imported_libraries(core)
     seed_at_the_start(core, job_process)
     # Starting together keeps one core from drawing random numbers while its sibling thread still seeds.
@@ -225,6 +230,7 @@ def run_user_code(
 
 
 def conclude(core: Core, send_results: Callable[[], None]) -> None:
+    """Waits for the device and for a checkpoint that is being written, makes the last checks, and sends the results."""
     # On every core: the last step's collective is still pending, and core 0 cannot finish it alone.
     core.runtime.finish(core)
     core.state(Background).wait()
@@ -242,7 +248,10 @@ def conclude(core: Core, send_results: Callable[[], None]) -> None:
 
 
 class EditedModules:
-    """Reloading one for the user would leave the objects of its old classes unfit to come back."""
+    """Tells the user when kept cores run an old version of a module.
+
+    Reloading it for them would leave the objects of its old classes unfit to come back.
+    """
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -256,13 +265,13 @@ class EditedModules:
                 yield name, spec, os.stat(spec.origin).st_mtime_ns
 
     def note(self) -> None:
-        """After a cell."""
+        """Records, after a cell, the file time of each module that it has imported or reloaded."""
         for name, spec, edited_at in self._modules():
             if name not in self._loaded or self._loaded[name][0] is not spec:
                 self._loaded[name] = (spec, edited_at)
 
     def tell(self) -> None:
-        """Before one."""
+        """Names, before a cell, each module whose file has changed since it was imported."""
         for name, (spec, edited_at) in self._loaded.items():
             if os.path.exists(spec.origin) and os.stat(spec.origin).st_mtime_ns != edited_at:
                 self._core.notify(
@@ -289,7 +298,7 @@ def run_cells(core: Core) -> None:
 
 
 def _wait_for_the_others(core: Core) -> None:
-    """If one of them fails or hangs, the rescue may take this core's results."""
+    """Waits until all cores are done. If one of them fails or hangs, the rescue may take this core's results."""
     while not core.context.is_idle() and not select.select([core.context.channels.cells], [], [], 0.02)[0]:
         pass
 

@@ -1,4 +1,4 @@
-"""What the code on a core needs from a backend."""
+"""Defines what the code on a core needs from a backend."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ if TYPE_CHECKING:
 
 
 class Runtime(Protocol):
-    """One is made in the launcher, and every job and core has it by fork. Making it starts no device."""
+    """Drives one backend. The launcher makes one, which starts no device, and every job and core has it by fork."""
 
-    # That of its `torch.device`. Reading it starts nothing.
+    # The type of its `torch.device`. Reading it starts nothing.
     device_type: str
 
     def install(self) -> None:
         """Puts in the hooks that count steps, syncs and collectives, and the adapters for frameworks."""
 
     def preload(self, layout: Layout) -> list[str]:
-        """Modules that the launcher should import before it forks such a job."""
+        """Returns the modules that the launcher should import before it forks such a job."""
 
     def configure(self, job: Job) -> None:
-        """In the job process, before anything can start the device."""
+        """Sets up the backend in the job process, before anything can start the device."""
 
     def spawn_cores(self, job_process: Core, run: Callable[[Core], None]) -> None:
-        """Returns once `run` has returned on every core."""
+        """Starts the cores, and returns once `run` has returned on every one."""
 
     def start_spmd(self, job_process: Core) -> None: ...
 
@@ -35,81 +35,81 @@ class Runtime(Protocol):
         """Starts the device in the job's own process, for code that was written for one GPU."""
 
     def uploaded(self, tensor: Any) -> None:
-        """The user's code has just moved it from the host to the device."""
+        """Notes that the user's code has just moved this tensor from the host to the device."""
 
     def is_started(self) -> bool: ...
 
     def device(self) -> Any: ...
 
     def device_index(self) -> int:
-        """Which of its process's cores the calling thread is."""
+        """Returns which of its process's cores the calling thread is."""
 
     def is_on_device(self, value: Any) -> bool: ...
 
     def is_pending(self, tensor: Any) -> bool:
-        """Whether reading it would run a graph."""
+        """Returns whether reading the tensor would run a graph."""
 
     def revision(self, tensor: Any) -> object:
-        """For one on the device: a value that differs once the tensor has changed. It runs no graph."""
+        """Returns a value that differs once this tensor on the device has changed. It runs no graph."""
 
     def sync(self) -> None: ...
 
     def wait(self) -> None:
-        """Until the device has finished what it was sent."""
+        """Waits until the device has finished what it was sent."""
 
     def flush(self, device: Any) -> None:
         """Computes all that is pending in one graph, and is no step of the user's."""
 
     def finish(self, core: Core) -> None:
-        """After a core's code: waits for the device, and gives the last warnings."""
+        """Waits for the device after a core's code, and gives the last warnings."""
 
     def random_state(self) -> dict[str, Any]:
-        """The device's, as plain values under a key of this backend's own."""
+        """Returns the device's random state, as plain values under a key of this backend's own."""
 
     def restore_random_state(self, saved: dict[str, Any]) -> None:
-        """It passes over another backend's."""
+        """Sets the device's random state, and passes over one that another backend has saved."""
 
     def set_device_seed(self, seed: int) -> None: ...
 
     def replicate(self, model: Any, world_size: int) -> Any: ...
 
     def average_gradients(self, optimizer: Any, parameters: list[Any], *, for_clipping: bool) -> None:
-        """Over the cores, where nothing else does."""
+        """Averages the gradients over the cores, where nothing else does."""
 
     def gradient_norm(self, parameters: list[Any]) -> Any:
-        """Of the whole model, of which this core may have shards."""
+        """Returns the gradient norm of the whole model, of which this core may have shards."""
 
     def prefetching(self, loader: Any, input_sharding: Any = None) -> Any:
         """Moves each batch to the device, and under SPMD shards it."""
 
     def stop_prefetching(self, batches: Any) -> None:
-        """Takes an iterator over what `prefetching` has returned. It does not wait."""
+        """Stops an iterator over what `prefetching` has returned, without waiting for it."""
 
     def fetch_computed(self, core: Core, values: list[Any]) -> list[float | None]:
-        """Numbers as they are, and tensors in one transfer; None for one that is pending."""
+        """Returns the values as numbers, with None for a pending tensor. All tensors are fetched in one transfer."""
 
     def reads_in_the_background(self) -> bool:
-        """Whether another thread may fetch values at any moment, without changing which programs are compiled."""
+        """Returns whether another thread may fetch values at any moment, without changing what is compiled."""
 
     def freeze(self, tensor: Any) -> Any:
-        """A computed tensor's present value, safe from changes in place until the next sync; or else the tensor."""
+        """Returns a computed tensor's value, safe from changes in place until the next sync, or else the tensor."""
 
     def finished_graphs(self) -> int:
-        """Of this process."""
+        """Returns how many graphs of this process have finished."""
 
     def started_compiles(self) -> int: ...
 
     def finished_compiles(self) -> tuple[int, int, int]:
-        """Of this process: their number, their nanoseconds, and the cache's hits."""
+        """Returns the number of this process's finished compiles, their nanoseconds, and the cache's hits."""
 
     def device_memory(self, index: int) -> tuple[int, int]:
-        """Bytes used and available; zeros where the runtime cannot say. It must be up."""
+        """Returns the bytes used and available, or zeros where the runtime cannot say. It must have started."""
 
     def is_sharded(self, value: Any) -> bool:
-        """Whether this core has only a part of the model or optimizer."""
+        """Returns whether this core has only a part of the model or optimizer."""
 
     def shard_planner(self) -> Any:
-        """For torch.distributed.checkpoint; None for its own."""
+        """Returns the planner for torch.distributed.checkpoint, or None for its default."""
 
     def reshard(self, value: Any) -> None:
-        """After a model or optimizer has loaded its state."""
+        """Restores the sharding of a model or optimizer that has just loaded its state."""

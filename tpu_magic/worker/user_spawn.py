@@ -1,4 +1,4 @@
-"""A function that the cell spawns, and the way in which what core 0 did finds back to the cell."""
+"""Runs a function that the cell spawns on the cores, and brings what core 0 has trained or changed back to the cell."""
 
 import contextlib
 import copy
@@ -39,7 +39,10 @@ def _revision(tensor: Any) -> tuple[int, int]:
 
 
 class Untrained:
-    """The cell sees what a spawn has trained. A later spawn does not, as unwatched, so that folds stay apart."""
+    """Remembers the cell's objects as they were before a spawn trained them.
+
+    The cell sees what a spawn has trained. A later spawn does not, just as without tpu_magic, so that folds stay apart.
+    """
 
     def __init__(self, core: Core) -> None:
         # By the id of a model and a tensor's name: the model, the first values, and the revision that a spawn left.
@@ -50,7 +53,10 @@ class Untrained:
 
     @contextlib.contextmanager
     def noting_settings(self, namespace: dict[str, Any], names: Iterable[str], holders: list[Any]) -> Iterator[None]:
-        """`FLAGS["lr"] *= world_size` must not add up from fold to fold. A list of scores must."""
+        """Notes the single values that a spawn overwrites, so that the next spawn starts without them.
+
+        `FLAGS["lr"] *= world_size` must not add up from fold to fold. A list of scores must.
+        """
         inside = (place for place, _ in places_in(holders, lambda _: True, _SEARCHED))
         places = [*(item(namespace, name) for name in names), *inside]
         before = [(place, place.get()) for place in places if type(place.get()) in ATOMS]
@@ -83,7 +89,7 @@ class Untrained:
                     self._tensors[id(model), name] = (model, first, _revision(tensor))
 
     def bring_back(self) -> None:
-        """In a fork. What the cell has loaded or changed since, it knows better."""
+        """Puts the untrained values back, in a fork. What the cell has loaded or changed since stays."""
         for place, old, new in reversed(self._settings):
             if place.get() is new:
                 place.set(old)
@@ -97,14 +103,14 @@ class Untrained:
 
 @dataclass
 class _Watched:
-    """The cell's objects, as they were before the spawn."""
+    """Holds the cell's objects, as they were before the spawn."""
 
     namespace: dict[str, Any]
     baseline: Baseline
 
 
 class SpawnedFunction:
-    """`prepare` and `run` are for the cores, and `collect` for the body."""
+    """Runs one spawned function. The cores call `prepare` and `run`, and the job process calls `collect`."""
 
     def __init__(self, job_process: Core, function: Callable[..., Any], args: Any, forks: bool) -> None:
         self._job_process, self._forks = job_process, forks
@@ -129,7 +135,7 @@ class SpawnedFunction:
         return _Watched(namespace, Baseline({**data, **trained}, table, namespace, is_written))
 
     def prepare(self, local_cores: list[Core]) -> None:
-        """In each process, before its threads start."""
+        """Sets up the variables of a process's cores, before their threads start."""
         if self._forks:
             self._job_process.state(Untrained).bring_back()
         local_cores[0].module = self._job_process.module
@@ -163,7 +169,7 @@ class SpawnedFunction:
         models = {name: value for name, value in list(vars(core.module).items()) if is_model(value)}
         core.fault_guard.call("comparing the results", send_checksums, core, models)
         if core.rank != min(slot[c.RANK] for slot in core.context.counter_file.slots[:-1][: core.world_size]):
-            return core.lasting_state(Shards).post()  # on a pod, each host's body hears from the first of its own cores
+            return core.lasting_state(Shards).post()  # on a pod, each job process hears from its own first core
         manifest = Manifest()
         if self._watched:
             context = context_for(core, self._watched, whole=core.lasting_state(Shards).whole(at_one_step=False))
@@ -194,7 +200,7 @@ class SpawnedFunction:
                 writer.lose(f"what the spawned function made of {entry.names[0]}", trouble, matters=True)
 
     def collect(self) -> None:
-        """In the job's process, after the cores have finished."""
+        """Applies what the cores have sent, in the job process after they have finished."""
         time_up, listed = json.loads(Tail(self._news).read() or "[false, null]")
         if self._watched and listed:
             self._take(self._watched, Manifest.from_json(listed))

@@ -1,6 +1,7 @@
-"""`tpu.checkpoint` and `tpu.resume`. Both are collectives; core 0 does the writing and the choosing.
+"""Implements `tpu.checkpoint` and `tpu.resume`. Both are collectives; core 0 writes the file and chooses which to load.
 
-Writes a core's large checkpoints while it trains on.
+A large checkpoint is copied from the device and then written by a thread, so the steps wait only for the copy. A fork
+is not used, since it would copy the pages that the training writes.
 """
 
 import contextlib
@@ -41,17 +42,20 @@ from tpu_magic.worker.reporting.secrets import KnownSecrets
 from tpu_magic.worker.results import ResultSender
 from tpu_magic.worker.training.data_split import Positions
 
-# The next stretch may take this much longer than the longest recent one.
+# The time to the next checkpoint may be this much longer than the longest recent one.
 _SLACK = 1.25
 # Seconds for ending and bringing the results back.
 _ENDING = 1.0
 _MOST_VALUES = 1000
-# A smaller one is on the disk in a moment, and then even a crash in the next line cannot cost it.
+# A smaller checkpoint is on the disk in a moment, and then even a crash in the next line cannot cost it.
 _WORTH_A_THREAD = 32 * MIB
 
 
 class Background:
-    """One write at a time. The board tells the kernel of it, which then waits before it ends the core."""
+    """Writes one checkpoint at a time on a thread.
+
+    A counter tells the kernel, which then waits before it ends the core.
+    """
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -83,12 +87,12 @@ class Background:
 
 
 def _cause(error: Exception) -> str:
-    """torch words a failed write as a RuntimeError."""
+    """Returns the reason for a failed write, which torch hides inside a RuntimeError."""
     return str(error.__context__ if isinstance(error.__context__, OSError) else error)
 
 
 class Resumed(NamedTuple):
-    """A checkpoint that has been loaded. `notes` are those of the loop that wrote it."""
+    """Describes a checkpoint that has been loaded. `notes` are those of the loop that wrote it."""
 
     path: Path
     position: Any
@@ -96,7 +100,7 @@ class Resumed(NamedTuple):
 
 
 class Checkpoints:
-    """One core's part in them."""
+    """Does one core's part in saving and resuming."""
 
     def __init__(self, core: Core, series: Series | None = None) -> None:
         self._core, self._rules = core, core.cell.checkpoints
@@ -131,7 +135,7 @@ class Checkpoints:
         notes: dict[str, Any],
         then: Callable[[Path], None] = lambda _: None,
     ) -> None:
-        """On the core that writes, `then` gets the path once a resume can take it."""
+        """Writes a checkpoint. On the core that writes, `then` gets the path once a resume can take it."""
         core, series, background = self._core, self._series, self._background
         for name, value in stateful.items():
             state.check_stateful(name, value)
@@ -193,7 +197,7 @@ class Checkpoints:
         series.note_checkpoint()
 
     def is_out_of_time(self) -> bool:
-        """After each checkpoint: whether the next would come too late for --time-limit."""
+        """Returns, after a checkpoint, whether the next would come too late for --time-limit. This is a collective."""
         return bool(self._core.swap("tpu.checkpoint", self._core.rank == 0 and self._is_the_last_that_fits())[0])
 
     def _state(self, name: str, value: Any) -> Any:
@@ -218,7 +222,10 @@ class Checkpoints:
     def _writing(
         self, path: Path, contents: dict[str, Any], stateful: dict[str, Any], then: Callable[[Path], None]
     ) -> Callable[[], None]:
-        """What it returns touches none of the cell's objects, which the training goes on changing."""
+        """Returns the function that writes the file.
+
+        It touches none of the cell's objects, which the training goes on changing.
+        """
         core, cores, folder, is_unread = self._core, contents["cores"], self.folder, self._series.is_unread
         weights = [
             w for name, value in stateful.items() for w in state.weights_in(value, contents["states"].get(name, {}))
@@ -271,7 +278,7 @@ class Checkpoints:
         return series.earlier
 
     def _news(self, contents: dict[str, Any], stateful: dict[str, Any]) -> e.Checkpointed:
-        """Tells the kernel of the objects. Returns the word of their checkpoint, without its path."""
+        """Tells the kernel of the objects, and returns the event for their checkpoint, without its path."""
         core, series = self._core, self._series
         # Only as many cores as wrote them can put such shards together.
         can_stand_alone = not contents["partial"] and (not contents["sharded"] or core.world_size == 1)
@@ -337,7 +344,7 @@ class Checkpoints:
         return Resumed(path, saved["position"], saved["notes"])
 
     def load(self, path: Path, stateful: dict[str, Any]) -> None:
-        """Into the objects alone."""
+        """Loads a checkpoint's states into the objects, and leaves the random state and the data order alone."""
         self._load(self._read(path, stateful), stateful)
 
     def _load(self, saved: dict[str, Any], stateful: dict[str, Any]) -> None:
@@ -385,7 +392,7 @@ class Checkpoints:
                 state.check_fit(name, value, {**unsaved, **own} if unsaved else own, saved["kinds"].get(name))
 
     def _restore_core(self, cores: list[dict[str, Any]]) -> dict[str, Any]:
-        """Returns this core's part, or that of core 0 if it has none."""
+        """Restores the random state and data order. Returns this core's part, or that of core 0 if it has none."""
         core = self._core
         if not has_the_same_cores(core, len(cores)):
             core.notify("The checkpoint is from another number of cores, so random state and data order start anew.")

@@ -1,4 +1,4 @@
-"""`tpu.epochs`: a loop that resumes, checkpoints, keeps the best epoch and stops early."""
+"""Implements `tpu.epochs`, a loop that resumes, checkpoints, keeps the best epoch and stops early."""
 
 import ast
 import contextlib
@@ -29,7 +29,7 @@ _BROKE_OUT = "`break` left tpu.epochs, so the best epoch was not loaded."
 
 @dataclass
 class Best:
-    """The best epoch so far. It is kept in each checkpoint."""
+    """Tracks the best epoch so far. It is kept in each checkpoint."""
 
     name: str
     # 1 to maximize, -1 to minimize.
@@ -59,7 +59,7 @@ def criterion(maximize: Any, minimize: Any, stop_after: Any) -> Best | None:
 
 
 def _is_of(best: Best, path: Path) -> bool:
-    """Another run may have left a file of that name."""
+    """Returns whether the file holds this best epoch. Another run may have left a file of that name."""
     try:
         saved = open_checkpoint(path)["notes"].get("best") if is_whole(path) else None
     except Misfit:
@@ -68,7 +68,7 @@ def _is_of(best: Best, path: Path) -> bool:
 
 
 class Epochs:
-    """One call of `tpu.epochs`, on one core."""
+    """Runs one call of `tpu.epochs`, on one core."""
 
     def __init__(self, core: Core, count: Any, best: Best | None, stop_after: Any, stateful: dict[str, Any]) -> None:
         if not isinstance(count, Integral) or int(count) < 0:
@@ -129,7 +129,7 @@ class Epochs:
         return resumed.position
 
     def _complete_the_folder(self, resumed: Path, done: int) -> None:
-        """After --resume-from, so that tomorrow's run finds in it also the folds that were finished yesterday."""
+        """Links what --resume-from has loaded into this run's folder, so that later runs find its finished folds."""
         folder, epoch = self._checkpoints.folder, self._best.epoch if self._best else None
         if epoch is not None and not best_path(folder, epoch).exists():
             keep_as_best(resumed if epoch == done - 1 else best_path(resumed.parent, epoch), folder, epoch)
@@ -164,7 +164,7 @@ class Epochs:
             raise self._never_logged(f"epoch {epoch}", list(logged))
 
     def _may_be_logged_later(self, name: str) -> bool:
-        """As where only every second epoch is validated."""
+        """Returns whether the source logs this name anywhere, as where only every second epoch is validated."""
         for _, source in self._core.cell.sources.cells.values():
             with contextlib.suppress(SyntaxError):
                 calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))

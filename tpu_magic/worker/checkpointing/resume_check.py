@@ -20,21 +20,27 @@ _FOR_A_COPY = (
 
 
 class Settings(NamedTuple):
-    """Of the optimizers and schedulers: those to compare the cell's with, and those for the next checkpoints."""
+    """Holds settings of optimizers and schedulers: those to compare the cell's with, and those to save next."""
 
     saved: dict[str, str]
     kept: dict[str, str]
 
 
 def has_the_same_cores(core: Core, count: int) -> bool:
-    """In mode single, the whole batches are the same as on that many cores."""
+    """Returns whether the run matches a checkpoint of `count` cores.
+
+    In mode single, the whole batches are the same as on that many cores.
+    """
     return count == core.world_size or (core.job.mode == "single" and count == core.job.layout.cores)
 
 
 def check_resume(
     core: Core, training: Training, tuned: dict[str, Any], path: Path, saved: dict[str, Any], *, is_own: bool
 ) -> tuple[Settings, bool]:
-    """A collective. Also returns whether the training goes on with settings that have changed."""
+    """Refuses another training's checkpoint.
+
+    Returns the settings, and whether the training goes on with changed ones. This is a collective.
+    """
     chosen, current = settings_of(tuned), settings_of(tuned, saved["states"])
     first, described = saved["settings"] or current, saved["training"] or {"settings": {}, "later_settings": {}}
     # An optimizer of the notebook's has come back from the run before, with the rate that this had reached.

@@ -1,4 +1,4 @@
-"""Which series of checkpoints a core is in. Each fold of a cell has its own."""
+"""Tracks which series of checkpoints a core is in. Each fold of a cell has its own."""
 
 import contextlib
 import weakref
@@ -17,7 +17,7 @@ from tpu_magic.worker.training.data_split import Positions
 
 
 def _reference(value: Any) -> Callable[[], Any]:
-    """Weak where it can be, so that a finished fold's model leaves the device."""
+    """Returns a reference that is weak where it can be, so that a finished fold's model leaves the device."""
     try:
         return weakref.ref(value)
     except TypeError:
@@ -25,7 +25,10 @@ def _reference(value: Any) -> Callable[[], Any]:
 
 
 class Series:
-    """Its number and its line are on the board, since each spawn of a cell has new processes."""
+    """Holds a core's present series.
+
+    Its number and its line are in the counters, since each spawn of a cell has new processes.
+    """
 
     def __init__(self, core: Core, key: str | None = None) -> None:
         self._core = core
@@ -58,7 +61,7 @@ class Series:
 
     @property
     def label(self) -> str:
-        """To begin a notice with."""
+        """Returns the words with which a notice about this series begins."""
         return "" if self.name == 1 else f"Series {self.name}: "
 
     @property
@@ -67,7 +70,7 @@ class Series:
 
     @property
     def steps(self) -> int:
-        """Of the whole series, over all its runs."""
+        """Returns the steps of the whole series, over all its runs."""
         return self._core.slot[c.STEPS] + self._steps_before
 
     @property
@@ -83,12 +86,12 @@ class Series:
             self._loop = ""
 
     def check_free(self, call: str) -> None:
-        """The loop would take that call's position for one of its own."""
+        """Refuses a call inside a loop that saves by itself, which would take that call's position for its own."""
         if self._loop:
             raise ValueError(f"{call} cannot be used inside {self._loop}, which saves and resumes by itself.")
 
     def begin(self, key: Any, stateful: dict[str, Any], *, trainable_only: bool = False) -> None:
-        """For a loop that has a series to itself, whatever its objects."""
+        """Starts the next series, for a loop that has a series to itself, whatever its objects."""
         if key is not None and not isinstance(key, Integral | str | float | tuple):
             raise TypeError(f"`key` names a series, such as a fold's number, and cannot be a {type(key).__name__}.")
         name = str(key).encode(errors="backslashreplace").decode()  # a file's name may hold any bytes
@@ -111,7 +114,7 @@ class Series:
         self._core.state(Positions).start_anew()
 
     def enter(self, stateful: dict[str, Any]) -> None:
-        """For a resume, which starts the next series if it has new objects."""
+        """Enters the series for a resume, which is the next one if the resume has new objects."""
         slot, objects = self._core.slot, {name: unwrapped(value) for name, value in stateful.items()}
         site = hash(self._core.caller())
         if self._objects is None:  # another function's spawn loads what the first has trained
@@ -126,7 +129,7 @@ class Series:
         slot[c.SERIES], slot[c.SERIES_SITE] = self.number + is_next, site
 
     def is_news(self, stateful: dict[str, Any]) -> bool:
-        """Whether the kernel has yet to hear of these objects."""
+        """Returns whether the kernel has yet to hear of these objects."""
         known, self._announced = self._announced, {name: _reference(unwrapped(v)) for name, v in stateful.items()}
         durable = (name for name, value in stateful.items() if hasattr(value, "state_dict"))
         if known is None or known.keys() != stateful.keys():
@@ -142,7 +145,7 @@ class Series:
         self.has_written, self._resumed_at = True, []
 
     def close(self) -> None:
-        """At the end of the series or of the core's code."""
+        """Gives the notices that are due at the end of the series or of the core's code."""
         core, words, self.parting_words = self._core, self.parting_words, None
         if words and not core.slot[c.OUT_OF_TIME]:
             core.notify(words)

@@ -29,7 +29,10 @@ def _own_lines(statement: ast.stmt) -> range:
 
 
 def stop_before_the_next_round() -> None:
-    """If the checkpoint was the loop's last, the code after the loop runs. Outside any loop, raises TimeUp now."""
+    """Arranges for TimeUp as the user's loop begins its next round, or raises it at once outside any loop.
+
+    If the checkpoint was the loop's last, the code after the loop runs.
+    """
     loops: dict[FrameType, _Loops] = {}
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -1,4 +1,7 @@
-"""Lets a framework's Trainer resume from its own checkpoints: ours only say where the newest of those is."""
+"""Lets a framework's Trainer resume from its own checkpoints: ours only say where the newest of those is.
+
+Names, `--start-over`, `--resume-from` and retries then work alike for a Trainer and for a plain loop.
+"""
 
 import contextlib
 import os
@@ -26,7 +29,7 @@ _GONE = "give each fold an output folder of its own and keep it, or add `--start
 
 
 def _fingerprint(path: Path) -> int | None:
-    """Of both ends of each file: enough to tell that another run has written there since."""
+    """Returns a checksum of both ends of each file, which is enough to tell that another run has written there."""
     if not path.exists():
         return None
     value = 0
@@ -39,10 +42,10 @@ def _fingerprint(path: Path) -> int | None:
 
 
 class TrainerResume:
-    """One core's, for one call of `train` or `fit`. All its methods are collectives."""
+    """Saves and resumes one call of `train` or `fit`, on one core. Every core must make the same calls."""
 
     def __init__(self, core: Core, model: Any, described: dict[str, Any], count: Any) -> None:
-        """`described` is all that it trains the model with, and `count` says for how long."""
+        """Starts a series. `described` is all that the model is trained with, and `count` says for how long."""
         core.slot[c.FITS] += 1
         core.emit(e.SavesInTime())
         self._core, self._series = core, Series(core, f"trainer-{core.slot[c.FITS]}")
@@ -70,13 +73,13 @@ class TrainerResume:
         return self.path
 
     def loading(self, optimizers: list[Any], schedulers: list[Any]) -> contextlib.AbstractContextManager[None]:
-        """Around the Trainer's loading of their states."""
+        """Returns a context for the Trainer's loading of these states, which keeps the settings that were changed."""
         tuned = {str(at): value for at, value in enumerate([*optimizers, *schedulers])}
         return keeping_changed(tuned) if self._checkpoints.has_changed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def refusing_code(self) -> Iterator[None]:
-        """Around reading its files with `load_weights_only`."""
+        """Turns a failure of `load_weights_only` on the Trainer's files into a diagnosis."""
         try:
             yield
         except Exception as error:  # unpickling a stranger's bytes raises anything
@@ -84,7 +87,7 @@ class TrainerResume:
             raise RunError(finding("checkpoint-unusable", message, details=str(error))) from None
 
     def _find(self, resumed: Resumed) -> Path | None:
-        """Where it was, or beside ours if both have been moved."""
+        """Returns the Trainer's checkpoint: where it was, or beside ours if both have been moved."""
         places = (Path(resumed.notes["path"]), Path(os.path.normpath(resumed.path.parent / resumed.notes["relative"])))
         return next((path for path in places if _fingerprint(path) == resumed.notes["fingerprint"]), None)
 
@@ -104,7 +107,7 @@ class TrainerResume:
         return self._checkpoints.folder
 
     def must_stop(self) -> bool:
-        """After each step that is not the last: whether to save and end now, for --time-limit."""
+        """Returns whether to save and end now, for --time-limit. Call it after each step but the last."""
         core, deadline = self._core, self._core.cell.deadline
         if deadline is None:
             return False

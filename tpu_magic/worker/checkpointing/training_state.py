@@ -1,4 +1,4 @@
-"""What one series of checkpoints trains: its loop, what that reads, and what it has changed so far."""
+"""Works out what one series of checkpoints trains: its loop, what that reads, and what it has changed so far."""
 
 import contextlib
 import ctypes
@@ -70,7 +70,7 @@ def _places(frame: FrameType, names: list[str]) -> dict[str, Place]:
 
 
 def _saves(frame: FrameType, names: frozenset[str]) -> bool:
-    """Whether one of these is a function of the user's that leads to `tpu.checkpoint`."""
+    """Returns whether one of these is a function of the user's that leads to `tpu.checkpoint`."""
     scope = _scope(frame)
     pending, seen = [scope.get(name) for name in names], set()
     while pending:
@@ -96,7 +96,7 @@ def loop_around_checkpoint(frame: FrameType) -> Loop | None:
 
 
 class LoopChanges(NamedTuple):
-    """What a loop has changed beside the objects that it has passed."""
+    """Holds what a loop has changed beside the objects that it has passed."""
 
     # By path: the objects with a state of their own, and all else as it is stored.
     stateful: dict[str, Any]
@@ -106,10 +106,10 @@ class LoopChanges(NamedTuple):
 
 
 class Training:
-    """One core's, made before its loop begins or resumes.
+    """Follows one training loop on one core. It is made before the loop begins or resumes.
 
-    `passed` are the objects that the cell has named for the checkpoint. A Trainer saves its state by itself, so it
-    has no loop, and gives its `model`, and what it trains that with as `described`.
+    `passed` are the objects that the cell has named for the checkpoint. A Trainer saves its state by itself, so it has
+    no loop, and passes its `model`, and what it trains that with as `described`.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class Training:
 
     @property
     def is_training(self) -> bool:
-        """As opposed to a cell that only loads a model."""
+        """Says whether the cell trains, and does not only load a model."""
         return bool(self.loop or self._described)
 
     def _frame(self) -> FrameType | None:
@@ -200,7 +200,7 @@ class Training:
         return texts
 
     def description(self) -> dict[str, Any]:
-        """For a checkpoint, and to compare with that of one."""
+        """Returns the training's settings and changed paths, to store in a checkpoint or to compare with one."""
         return {
             "settings": {path: text for path, text in self._settings.items() if path not in self._changed},
             "changed": sorted(self._changed),
@@ -210,7 +210,7 @@ class Training:
         self._changed.update(saved["changed"] if saved else ())
 
     def tuned(self, passed: Mapping[str, Any]) -> dict[str, Any]:
-        """The objects that have been passed, and the other optimizers and schedulers that the loop uses."""
+        """Returns the objects that have been passed, and the other optimizers and schedulers that the loop uses."""
         parts = self._survey(passed).parts.values()
         found = {part.path: part.value for part in parts if is_optimizer(part.value) or is_scheduler(part.value)}
         return {**_once_each(found, _ids(passed)), **passed}
@@ -219,7 +219,7 @@ class Training:
         return bool(self.loop and self.loop.starts_there and part.root.path not in self.loop.handled)
 
     def changes(self, passed: Mapping[str, Any], copier: state.Copier) -> LoopChanges:
-        """A collective."""
+        """Returns what the loop has changed, ready to be stored. This is a collective."""
         survey, own, models = self._survey(passed), _ids(passed), _models(passed)
         changed = list(self._state.changed(survey))
         paths = {part.path for part, _ in changed if part.path not in self._state.assigned or part.parent}
@@ -253,7 +253,7 @@ class Training:
         return LoopChanges(_once_each(stateful, own), values, of_this_core)
 
     def _is_missed(self, part: Part) -> bool:
-        """Whether a resume without it would go on in another way."""
+        """Returns whether a resume without this part would go on in another way."""
         assert self.loop
         if part.kind == "iterator":  # one over `tpu.loader` finds its place by itself
             return not (self._state.is_new(part) or part.is_data or self._core.state(Positions))
@@ -262,13 +262,13 @@ class Training:
         return not part.is_data and (part.kind == "value" or not self._state.is_new(part))
 
     def missing(self, saved: dict[str, Any]) -> list[str]:
-        """Lines about what the loop had changed, and the checkpoint could not hold."""
+        """Returns lines about what the loop had changed, and the checkpoint could not hold."""
         found = {path: why for core in saved["cores"] for path, why in core.get("loop", {}).get("missing", {}).items()}
         lines = [f"The loop changes `{path}`, which a checkpoint cannot restore: {why}." for path, why in found.items()]
         return lines if self.loop else []
 
     def found_stateful(self, passed: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        """This loop's objects for the states that the checkpoint has without having been told."""
+        """Returns this loop's objects for the states that the checkpoint holds although nobody passed them."""
         paths = saved["training"]["found"] if saved["training"] and self.loop else ()
         parts = self._survey(passed).parts if paths else {}
         found = {path: parts[path] for path in paths if path in parts and self._state.can_load(parts[path])}
@@ -276,7 +276,10 @@ class Training:
         return {path: part.value for path, part in found.items() if self._is_kept(part) and path not in passed}
 
     def restore(self, passed: Mapping[str, Any], saved: dict[str, Any], core: dict[str, Any]) -> list[str]:
-        """`core` is this one's part of the checkpoint. Returns lines about what has no place any more."""
+        """Puts back the values that the loop had changed.
+
+        `core` is this one's part of the checkpoint. Returns lines about what has no place any more.
+        """
         if not (saved["training"] and self.loop and "loop" in core):
             return []
         own, of_core_0, survey = core["loop"], saved["training"]["values"], self._survey(passed, with_batches=True)
@@ -303,13 +306,13 @@ def _models(objects: Mapping[str, Any]) -> list[Any]:
 
 
 def _once_each(objects: dict[str, Any], known: set[int]) -> dict[str, Any]:
-    """Under its first path. A scheduler inside another is saved with that."""
+    """Returns each unknown object once, under its first path. A scheduler inside another is saved with that."""
     paths = {id(value): path for path, value in reversed(objects.items()) if "._schedulers" not in path}
     return {path: objects[path] for key, path in reversed(paths.items()) if key not in known}
 
 
 def _size(part: Part, models: list[Any]) -> int:
-    """Of its tensors. Raises TypeError as storing it would."""
+    """Returns the bytes of the part's tensors. Raises TypeError as storing it would."""
     sizes: list[int] = []
     if not isinstance(part.value, numpy.ndarray) or part.is_data:
         encoded(part.value, lambda tensor: sizes.append(tensor.nbytes), models)

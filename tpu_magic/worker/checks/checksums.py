@@ -1,4 +1,7 @@
-"""Checksums by which the kernel compares the cores' batches and results. Large values count only with their start."""
+"""Computes the checksums by which the kernel compares the cores' batches and results.
+
+Only the start of a large value counts.
+"""
 
 import itertools
 import pickle
@@ -25,7 +28,7 @@ def is_shard(weight: Any) -> bool:
 
 
 def telling_weights(weights: list[Any]) -> list[Any]:
-    """A few that are quick to fetch. A matrix is among them, since biases may all start at zero."""
+    """Returns a few weights that are quick to fetch. A matrix is among them, since biases may all start at zero."""
     small = [at for at, weight in enumerate(weights) if weight.nbytes <= LARGEST_FETCH and not is_shard(weight)]
     by_size = sorted(small, key=lambda at: (weights[at].dim() < 2, weights[at].nbytes))
     return [weights[at] for at in sorted({*small[:1], *small[-1:], *by_size[:1]})]
@@ -33,7 +36,7 @@ def telling_weights(weights: list[Any]) -> list[Any]:
 
 def bytes_of(tensor: Any) -> Any:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    # Of a copy: once NumPy has seen a tensor's memory, that tensor can never be resized.
+    # This takes a copy: once NumPy has seen a tensor's memory, that tensor can never be resized.
     return flat.view(torch.uint8)[:_MOST_BYTES].clone().numpy() if flat.numel() else b""
 
 

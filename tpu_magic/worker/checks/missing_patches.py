@@ -26,19 +26,22 @@ _NEWEST_TESTED = {
 
 
 def check_imported_libraries(core: Core) -> None:
-    """Call it before the user's code starts."""
+    """Checks the patches of the imported libraries, except frameworks. Call it before the user's code starts."""
     check_patches(core, {patch.library for patch in list(patches.values())} - _FRAMEWORKS)
 
 
 def check_calling_libraries(core: Core, optimizer: Any) -> None:
-    """Call it before an optimizer's first step. It finds a framework even if none of our patches of it applied."""
+    """Checks the patches of the libraries on the stack, before an optimizer's first step.
+
+    This finds a framework even if none of our patches of it applied.
+    """
     frames = traceback.walk_stack(sys._getframe())
     libraries = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}
     check_patches(core, {*libraries, core.job.backend}, optimizer)
 
 
 def check_patches(core: Core, libraries: Collection[str], optimizer: Any = None) -> None:
-    """`libraries` are those that the run uses."""
+    """Warns or raises if a required patch is missing in `libraries`, which are those that the run uses."""
     required = (patch for patch in list(patches.values()) if patch.required_for and patch.library in libraries)
     missing = [patch for patch in required if patch.is_missing]
     if needed := [patch for patch in missing if _depends_on(core, patch.required_for, optimizer)]:

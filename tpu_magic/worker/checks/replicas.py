@@ -36,7 +36,7 @@ _EACH_BY_ITSELF = (
 
 @dataclass
 class _Optimizer:
-    """What is known of one."""
+    """Holds what is known of one optimizer."""
 
     number: int
     steps: int = 0
@@ -44,12 +44,12 @@ class _Optimizer:
     # Some of its weights.
     sampled: list[Any] = field(default_factory=list)
     is_reduced: bool = False
-    # Of those weights, at its last step.
+    # The versions of those weights at its last step.
     versions: list[int] = field(default_factory=list)
 
 
 class Replicas:
-    """One core's, for one cell. With only one core it does nothing."""
+    """Samples one core's weights and batches during one cell. With only one core it does nothing."""
 
     has_compiled_reduction = False
 
@@ -57,7 +57,7 @@ class Replicas:
         self._core, self._is_active = core, core.world_size > 1
         self._optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._count = self._reductions = self._largest_reduced = self._steps = 0
-        # Of what was all-reduced over all cores, for as long as an optimizer has made fewer than two steps.
+        # The shapes that were all-reduced over all cores, while an optimizer has made fewer than two steps.
         self._shapes: set[Any] | None = set()
         self._is_sharding = self._has_split_data = False
         self._due: list[weakref.ref[Any]] = []
@@ -73,7 +73,10 @@ class Replicas:
         return self._is_active and self._steps < _STEPS_WITH_BATCHES
 
     def note_reduction(self, tensors: Any, *, is_all_reduce: bool) -> None:
-        """After any other than an all-reduce over all cores, the cores may have different weights on purpose."""
+        """Notes a reduction.
+
+        After any other than an all-reduce over all cores, the cores may have different weights on purpose.
+        """
         self._reductions += is_all_reduce
         self._is_sharding |= not is_all_reduce
         if is_all_reduce and (self._shapes is not None or self._core.cell.identifiers & _OWN_REDUCTIONS):
@@ -113,7 +116,7 @@ class Replicas:
             self._has_drawn |= self._device_state != self._core.runtime.random_state()
 
     def after_step(self, optimizer: Any, in_ddp: Callable[[], set[int]]) -> None:
-        """`in_ddp` gives the ids of the weights whose gradients DDP averages."""
+        """Notes a step, and which samples are due. `in_ddp` returns the ids of the weights that DDP averages."""
         if not self._is_active:
             return
         if (known := self._optimizers.get(optimizer)) is None:
@@ -134,7 +137,11 @@ class Replicas:
             self._core.notify(_EACH_BY_ITSELF)
 
     def _has_idle_distributed_code(self, in_ddp: set[int]) -> bool:
-        """As a script for GPUs has under `if distributed:`. It is why `auto` has run the script on each core."""
+        """Returns whether code for GPUs averages no gradients.
+
+        A script may have its distributed code under `if distributed:`, and that code is why `auto` has run it on each
+        core.
+        """
         is_averaged = in_ddp or self._reductions or self._is_sharding or self.has_compiled_reduction
         return is_for_gpus(self._core) and not is_averaged
 
@@ -148,7 +155,10 @@ class Replicas:
             self._shapes = None
 
     def _are_meant_to_be_one(self, weights: list[Any]) -> bool:
-        """For weights whose gradients are not averaged. One fold on each core is no fault."""
+        """Returns whether weights whose gradients are not averaged should be alike.
+
+        One fold on each core is no fault.
+        """
         words = self._core.cell.identifiers
         if self._is_sharding or self.has_compiled_reduction:
             return False
@@ -167,7 +177,7 @@ class Replicas:
         self._has_loader = self._has_noise = self._has_drawn = False
 
     def after_sync(self) -> None:
-        """On the core's thread, when all that it has traced has been sent to the device."""
+        """Sends the samples that are due. It runs on the core's thread, once all that it has traced is sent."""
         if self.watches_batches:
             self._device_state = self._core.runtime.random_state()
         if self._batch:
@@ -198,18 +208,18 @@ class Replicas:
 
 
 class Replicated(list[weakref.ref[Any]]):
-    """The models that `tpu.replicate` has made, in an order that is the same on all cores."""
+    """Lists the models that `tpu.replicate` has made, in an order that is the same on all cores."""
 
     def __init__(self, _: Core) -> None:
         super().__init__()
 
     def ids(self) -> set[int]:
-        """Of their parameters."""
+        """Returns the ids of the models' parameters."""
         return {id(weight) for reference in self for weight in parameters_of(reference())}
 
 
 def _samplers(loader: Any) -> list[Any]:
-    """Of a loader or its iterator."""
+    """Returns the samplers of a loader or its iterator."""
     holders = (loader, getattr(loader, "batch_sampler", None), getattr(loader, "_index_sampler", None))
     return [getattr(holder, "sampler", None) for holder in holders]
 

@@ -29,7 +29,7 @@ def _has_gradient(optimizer: Any) -> bool:
 
 
 class GradientWatch:
-    """One core's, for one cell. It follows whether the backward passes reach the optimizers."""
+    """Follows whether the backward passes reach the optimizers, on one core during one cell."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -39,7 +39,10 @@ class GradientWatch:
         self._on_the_host: weakref.WeakKeyDictionary[Any, set[int] | None] = weakref.WeakKeyDictionary()
 
     def before_step(self, optimizer: Any) -> None:
-        """Some optimizers clear the gradients in their step, and some compute them there."""
+        """Notes whether there are gradients.
+
+        Some optimizers clear the gradients in their step, and some compute them there.
+        """
         self._had_gradient = _has_gradient(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
@@ -63,6 +66,7 @@ class GradientWatch:
 
 
 def detached(*, is_on_the_host: bool) -> RunError:
+    """Returns the error for an optimizer whose parameters get no gradient."""
     if is_on_the_host:
         message = "The loss is on the device, but the optimizer's parameters are on the CPU and get no gradient."
         return RunError(finding("optimizer-detached", f"{message} Nothing is trained."))
@@ -72,13 +76,13 @@ def detached(*, is_on_the_host: bool) -> RunError:
 
 
 class FiniteWatch:
-    """One core's, for one cell. It reads weights only now and then, or once a loss was not finite."""
+    """Ends a cell whose weights are not finite. It reads them only now and then, or once a loss was not finite."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checked_at = 0
-        # The step and the time at which the weights were first seen so.
+        # The step and the time at which the weights were first seen not to be finite.
         self._bad_since: tuple[int, float] | None = None
 
     def note(self, optimizer: Any) -> None:

@@ -26,12 +26,12 @@ _STEPS_ON_THE_HOST, _SECONDS_ON_THE_HOST = 20, 30
 
 
 def _queued_ns() -> int:
-    """How long this thread has been ready to run, with no CPU for it. Not every system says."""
+    """Returns how long this thread has been ready to run, with no CPU for it. Not every system says."""
     return int((text_of("/proc/thread-self/schedstat") or "0 0").split()[1])
 
 
 class StepAdvisor:
-    """One core's, on either backend. The hooks tell it of each step."""
+    """Watches one core's steps for their pace, for compiles and for training on the CPU, on either backend."""
 
     def __init__(self, core: Core) -> None:
         self._core, self._is_on_device = core, core.runtime.is_on_device
@@ -70,14 +70,17 @@ class StepAdvisor:
         self._reductions_at_step = self.reductions
 
     def _tell_settings(self, optimizer: Any) -> None:
-        """The kernel compares them between the cores."""
+        """Sends the optimizer's settings to the kernel, which compares them between the cores."""
         self._met.add(optimizer)
         if self.reductions > self._reductions_at_step:
             settings = settings_of({"optimizer": optimizer})
             self._core.emit(e.Tuned(self._core.slot[c.STEPS], settings))
 
     def _check_on_device(self, optimizer: Any) -> None:
-        """With a loss on the device, the optimizer is either detached, or offloaded on purpose."""
+        """Raises if the training keeps running on the CPU.
+
+        With a loss on the device, the optimizer is either detached, or offloaded on purpose.
+        """
         core = self._core
         has_spawned = core.is_job_process and core.context.counter_file.slots[0][c.STEPS] > 0
         if has_spawned or core.scalars.has_loss or any(map(self._is_on_device, parameters_of(optimizer))):
@@ -93,7 +96,7 @@ class StepAdvisor:
         return RunError(finding("not-on-device", message))
 
     def close(self) -> None:
-        """At the end of the core's code, for what a short run has had no time to show."""
+        """Makes, at the end of the core's code, the checks for which a short run has had no time."""
         if self._host_steps and not self._has_trained_on_device and not self._core.last_error:
             raise self._not_on_device()
         if not self._core.last_error:

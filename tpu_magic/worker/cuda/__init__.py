@@ -1,11 +1,13 @@
-"""Makes `cuda` mean the TPU, in the processes of a run. The notebook's own torch is never touched.
+"""Makes `cuda` mean the TPU, in the job process and on the cores. The notebook's own torch is never touched.
 
-`devices` maps the calls that take a device, `queries` answers `torch.cuda`, `precision` maps autocast, `sparse`
-makes sparse tensors dense, and `files` lets saved files load on a CPU. They hold in every mode. Each reports what it
-has changed, for the summary.
+The launcher installs the patches, and they hold in every mode. `devices.py` maps the calls that take a device,
+`queries.py` answers `torch.cuda`, `precision.py` maps autocast, `sparse.py` makes sparse tensors dense, and `files.py`
+lets saved files load on a CPU. What they change is reported for the summary.
 
-Earlier cells ran in the kernel, where the choice of a device fell on the CPU. `variables` corrects the variables that
-hold that choice, and `mixing` moves the tensors that were placed by it.
+Earlier cells ran in the kernel, where the choice of a device fell on the CPU. `variables.py` corrects the variables
+that hold that choice, and `mixing.py` moves the tensors that were placed by it.
+
+Start with `devices.py`.
 """
 
 from tpu_magic.worker.cuda import devices, files, precision, queries, sparse

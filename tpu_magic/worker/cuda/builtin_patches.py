@@ -12,7 +12,7 @@ from tpu_magic.patching import Feature, wrap
 
 
 def wrap_builtin(name: str, wrapper: Callable[..., Any], required_for: Feature | None) -> None:
-    """`name` is that of a function below the module `torch`, such as `ones` or `nn.functional.linear`."""
+    """Wraps the function that has this name below the module `torch`, such as `ones` or `nn.functional.linear`."""
     _device_constructors()  # `with torch.device(...)` knows the functions that this has seen first
     find = operator.attrgetter(name)
     builtin = hasattr(torch, name.partition(".")[0]) and _find_builtin(find(torch))

@@ -69,7 +69,7 @@ def is_gpu(device: Any) -> bool:
 
 
 def mapped(device: Any) -> Any:
-    """The core's device for any GPU. All else stays as it is."""
+    """Returns the core's device for any GPU, and any other device as it is."""
     if not (is_gpu(device) and local_cores()):
         return device
     note(CUDA)
@@ -77,7 +77,7 @@ def mapped(device: Any) -> Any:
 
 
 def _with_mapped_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """For `to`. It changes `kwargs`, and returns the new `args`."""
+    """Maps the device among the arguments of `to`. It changes `kwargs`, and returns the new `args`."""
     if "device" in kwargs:
         kwargs["device"] = mapped(kwargs["device"])
     return (mapped(args[0]), *args[1:]) if args else args
@@ -127,12 +127,12 @@ def _cuda(_: Any, value: Any, device: Any = None, non_blocking: bool = False, **
 
 
 def _pin(pin: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """A loader's own thread asks only where the backend has pinned memory."""
+    """Pins nothing for the user's code. A loader's own thread asks only where the backend has pinned memory."""
     return tensor if is_users_code(sys._getframe(CALLER)) else pin(tensor, *args, **kwargs)
 
 
 def _is_cuda_to_the_user(is_cuda: Any) -> property:
-    """A library that saw True would call a CUDA kernel."""
+    """Makes `is_cuda` True on the TPU, for the user's code alone. A library that saw True would call a CUDA kernel."""
 
     def get(tensor: Any) -> bool:
         if local_cores() and is_users_code(sys._getframe(1)):
@@ -143,7 +143,7 @@ def _is_cuda_to_the_user(is_cuda: Any) -> property:
 
 
 class _TensorType(type):
-    """Of `torch.cuda.FloatTensor` and its like, which older code calls, and passes to `Tensor.type`."""
+    """Stands in for `torch.cuda.FloatTensor` and its like, which older code calls, and passes to `Tensor.type`."""
 
     dtype: Any
     on_the_host: Any
@@ -168,7 +168,7 @@ def _convert(convert: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
 
 
 def _keep_parameters(model: Any, target: Any) -> None:
-    """On a GPU a model keeps its parameters as it moves, so its optimizer may be built first."""
+    """Moves the parameters in place, as a GPU does, so that the model's optimizer may be built first."""
     if not local_cores() or target is None or target.type not in ("cpu", current().runtime.device_type):
         return
     if current().job.mode == "single" or CUDA in current().state(Adaptations):
@@ -191,7 +191,10 @@ def _default_device(initialize: Callable[..., None], context: Any, device: Any) 
 
 
 def _generator_on_the_host(original: Any) -> type:
-    """XLA has no generators. An operation that is given the host's draws there, and moves the result."""
+    """Returns a `Generator` class that falls back on the CPU.
+
+    XLA has no generators. An operation that is given the host's draws there, and moves the result.
+    """
 
     class AnyGenerator(type(original)):  # type: ignore[misc]
         def __call__(cls, device: Any = "cpu") -> Any:
@@ -207,7 +210,7 @@ def _generator_on_the_host(original: Any) -> type:
 def _pass_through(
     _: Any, wrapper: Any, module: Any, device_ids: Any = None, *__: Any, dim: int = 0, **___: Any
 ) -> None:
-    """With no device ids, it only calls its module. A saved state keeps the prefix `module.`."""
+    """Builds a `DataParallel` that only calls its module. A saved state keeps the prefix `module.`."""
     torch.nn.Module.__init__(wrapper)
     wrapper.module, wrapper.device_ids, wrapper.dim = module, [], dim
     if local_cores():
@@ -233,7 +236,7 @@ def _clip(clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _compile(compile: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-    """The result has the same form, so a saved state keeps the prefix `_orig_mod.`."""
+    """Skips compiling for a GPU. The result has the same form, so a saved state keeps the prefix `_orig_mod.`."""
     if not local_cores() or options.get("disable") or options.get("backend") not in _GPU_COMPILERS:
         return compile(model, **options)
     if model is None:

@@ -93,7 +93,10 @@ def _identify(identify: Callable[[Any], Any], tensor: Any) -> Any:
 
 @contextlib.contextmanager
 def _state_on_the_host(model: Any) -> Iterator[None]:
-    """These libraries find tied weights by their storage, which a tensor on the TPU does not have."""
+    """Makes the model's state dict hold CPU copies.
+
+    The libraries that save it find tied weights by their storage, which a tensor on the TPU does not have.
+    """
 
     def replace(_: Any, state: dict[str, Any], *__: Any) -> None:
         weights = {
@@ -118,7 +121,10 @@ def _with_state_on_the_host(call: Callable[..., Any], model: Any, *args: Any, **
 
 
 def _following_device_map(original: Any) -> Any:
-    """accelerate would look for real GPUs, and leave the model on the CPU without one."""
+    """Makes `from_pretrained` load to the TPU for a `device_map` of GPUs.
+
+    accelerate would look for real ones, and leave the model on the CPU.
+    """
 
     @functools.wraps(original.__func__)
     def from_pretrained(kind: Any, *args: Any, **kwargs: Any) -> Any:

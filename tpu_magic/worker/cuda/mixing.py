@@ -46,7 +46,7 @@ def mixing(core: Core, *, is_needed: bool) -> contextlib.AbstractContextManager[
 
 
 class _Mixing(TorchFunctionMode):
-    """It is active on the thread that has entered it."""
+    """Brings the operands of each operation to one device, on the thread that has entered it."""
 
     def __init__(self, core: Core) -> None:
         super().__init__()

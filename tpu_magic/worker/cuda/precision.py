@@ -47,5 +47,5 @@ def _scale_nothing(initialize: Callable[..., None], scaler: Any, *args: Any, **k
 
 
 def _numpy(convert: Callable[..., Any], tensor: Any, **kwargs: Any) -> Any:
-    """NumPy has the float16 that autocast gives on a GPU, but no bfloat16."""
+    """Converts bfloat16 to float32 first. NumPy has the float16 that autocast gives on a GPU, but no bfloat16."""
     return convert(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, **kwargs)

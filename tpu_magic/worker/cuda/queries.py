@@ -21,7 +21,7 @@ from tpu_magic.units import GIB, size
 from tpu_magic.worker.core import current, local_cores
 from tpu_magic.worker.training.seeding import device_state, seed_device, set_device_state
 
-# Of one core, for where the runtime cannot say. Virtual cores answer as a v5e.
+# The memory of one core, for where the runtime cannot say. Virtual cores answer as a v5e.
 _MEMORY = {"v2": 8 * GIB, "v4": 32 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB, "7x": 96 * GIB}
 # Code asks for it to learn whether there is bfloat16.
 _CAPABILITY = (8, 0)
@@ -45,7 +45,7 @@ def _name() -> str:
 
 
 def _memory() -> tuple[int, int]:
-    """Bytes used, and in all."""
+    """Returns the device's used and total bytes."""
     core = current()
     is_known = core.runtime.is_started() and not core.job.layout.virtual
     used, limit = core.runtime.device_memory(core.runtime.device_index()) if is_known else (0, 0)
@@ -63,7 +63,7 @@ def _statistics() -> dict[str, int]:
 
 
 class _CudaStream(contextlib.nullcontext[None]):
-    """The TPU has one queue, so there is nothing to order."""
+    """Stands in for a CUDA stream. The TPU has one queue, so there is nothing to order."""
 
     def wait_stream(self, stream: Any) -> None: ...
 
@@ -74,7 +74,7 @@ class _CudaStream(contextlib.nullcontext[None]):
 
 
 class _CudaEvent:
-    """With `enable_timing`, recording it waits for the device."""
+    """Stands in for a CUDA event. With `enable_timing`, recording it waits for the device."""
 
     def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
         self._is_timed, self._seconds = enable_timing, 0.0

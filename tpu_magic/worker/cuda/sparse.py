@@ -1,4 +1,4 @@
-"""A TPU has no sparse tensors, so one that is moved there becomes dense, as a graph's adjacency matrix does."""
+"""Makes a sparse tensor, such as a graph's adjacency matrix, dense as it moves to the TPU, which has no sparse ones."""
 
 from collections.abc import Callable
 from typing import Any

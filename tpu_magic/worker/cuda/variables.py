@@ -1,4 +1,8 @@
-"""Changes the variables that hold a choice of device: to the TPU while a cell runs, and back to the CPU afterwards."""
+"""Changes the variables that hold a choice of device: to the TPU while a cell runs, and back to the CPU afterwards.
+
+The source of earlier cells says which variables those are. Nothing else tells a choice that fell on the CPU for lack of
+a GPU from one that was meant.
+"""
 
 import argparse
 import contextlib
@@ -27,7 +31,7 @@ def _is_a_holder(value: Any) -> bool:
 
 
 def _kind(value: Any) -> str:
-    """The type of a device, or of a device's name."""
+    """Returns the type of a device, or of a device's name."""
     if type(value) is torch.device:
         return str(value.type)
     if type(value) is str and len(value) < 10:
@@ -36,7 +40,7 @@ def _kind(value: Any) -> str:
 
 
 class DeviceVariables:
-    """One core's, for one cell."""
+    """Switches one core's device variables for one cell."""
 
     def __init__(self, core: Core) -> None:
         self._core, self._names, self._namespace = core, core.cell.device_names, vars(core.module)
@@ -47,11 +51,11 @@ class DeviceVariables:
 
     @property
     def fell_on_the_cpu(self) -> bool:
-        """Whether an earlier cell may have put on the CPU what it meant for a GPU."""
+        """Says whether an earlier cell may have put on the CPU what it meant for a GPU."""
         return bool(self._changed) or (self._core.job.mode == "single" and self._names.was_chosen_earlier)
 
     def _places(self) -> Iterator[tuple[Place, Any, bool]]:
-        """Each with its value, and whether it is a variable."""
+        """Yields each place to look at, with its value and whether it is a variable."""
         variables = {n: value for n, value in list(self._namespace.items()) if type(n) is str and n[:2] != "__"}
         yield from ((item(self._namespace, name), value, True) for name, value in variables.items())
         yield from ((*found, False) for found in places_in(list(variables.values()), _is_a_holder, _SEARCHED))
@@ -94,7 +98,7 @@ class DeviceVariables:
                 place.set(after)
 
     def to_the_host(self) -> None:
-        """Also for what the cell itself has chosen, so that the next ordinary cell can use it."""
+        """Switches the variables to the CPU, also those that the cell has set, for the next ordinary cell."""
         self._apply(for_the_tpu=False)
         found = [(place, value) for place, value, _ in self._places()]
         for place, value in found:
@@ -117,7 +121,7 @@ class DeviceVariables:
             self._apply(for_the_tpu=True)
 
     def move_models(self, names: Iterable[str]) -> None:
-        """Those that these variables hold, and the parameters of their optimizers. Data moves as it is used."""
+        """Moves the models that these variables hold, and their optimizers' parameters. Data moves as it is used."""
         target = self._core.runtime.device()
         values = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
         for _, value in list(reachable(values, _SEARCHED)):

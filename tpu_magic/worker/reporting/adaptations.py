@@ -8,13 +8,14 @@ _NAMES_FOR_TPUS = frozenset({"tpu", "torch_xla", "xm", "xr", "xmp"})
 
 
 class Adaptations(set[str]):
-    """Those of one core's cell."""
+    """Holds the adaptations that one core has reported during one cell."""
 
     def __init__(self, _: Core) -> None:
         super().__init__()
 
 
 def note(what: str) -> None:
+    """Tells the kernel of an adaptation, once for each cell."""
     core = current()
     if what not in (known := core.state(Adaptations)):
         known.add(what)
@@ -22,5 +23,5 @@ def note(what: str) -> None:
 
 
 def is_for_gpus(core: Core) -> bool:
-    """Whether the code has used `cuda`, and knows nothing of TPUs."""
+    """Returns whether the code has used `cuda`, and knows nothing of TPUs."""
     return CUDA in core.state(Adaptations) and not core.cell.identifiers & _NAMES_FOR_TPUS

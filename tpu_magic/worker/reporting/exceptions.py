@@ -1,6 +1,6 @@
-"""Reports how a core ended, from inside it: xmp.spawn would hide it behind the cores that wait.
+"""Reports how a core ended, from inside it: `xmp.spawn` would hide an exception behind the cores that wait.
 
-Words for the variables of the frame that has failed. No code of the user's runs, and no graph.
+The report lists the variables of the frame that has failed. Describing them runs no code of the user's, and no graph.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _LONGEST_TRACEBACK = 50_000
 
 
 def variables_at(error: BaseException, sources: Sources) -> str:
-    """Those of the innermost frame of the user's code, with the failing line's first."""
+    """Describes the variables of the innermost frame of the user's code, with the failing line's first."""
     own = [pair for pair in traceback.walk_tb(error.__traceback__) if not is_library(pair[0].f_code.co_filename)]
     if not own:
         return ""
@@ -102,7 +102,7 @@ class TimeUp(BaseException):
 
 @contextlib.contextmanager
 def reporting_failure(core: Core, *passing: type[BaseException]) -> Iterator[None]:
-    """A failure does not propagate, unless it is among `passing`: this core waits for the kernel to end the run."""
+    """Reports an exception, and then waits for the kernel to end the run. Those among `passing` propagate."""
     pid = os.getpid()
     try:
         yield
@@ -190,7 +190,7 @@ def _hide_machinery(summary: traceback.TracebackException) -> None:
 
 
 def note_sudden_ends() -> None:
-    """These calls end or stop a process with no exception and no dump, so they leave their line first."""
+    """Makes the calls that end or stop a process with no exception and no dump report their line first."""
     final = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 
     def noting(hits_us: Callable[..., bool], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The threads that tell the kernel how a worker process is doing."""
+"""Runs the threads that tell the kernel how a worker process is doing."""
 
 import threading
 import time
@@ -25,7 +25,10 @@ _Chores = dict[str, Callable[[], None]]
 
 
 def start_heartbeat(core: Core, *duties: Callable[[], None]) -> None:
-    """`core` is the process's first. Whatever touches the device can block with it, and must not stop the heartbeat."""
+    """Starts the two threads of a process, whose first core is `core`.
+
+    Whatever touches the device can block with it, and so has a thread apart from the heartbeat.
+    """
     always = {
         "counting heartbeats": _beat,
         "opening the debugger": examine_failures,
@@ -84,7 +87,7 @@ def count_compiles_from_here(core: Core) -> None:
 
 
 class _Compiles:
-    """XLA counts a compile as it starts, and times it as it ends."""
+    """Tracks how many compiles are running. XLA counts a compile as it starts, and times it as it ends."""
 
     def __init__(self) -> None:
         self._started = self._finished = self._running = self._steps_then = 0
@@ -108,7 +111,10 @@ class _Compiles:
 
 
 class _GraphCounter:
-    """A device may be many steps behind its host. Asking is not free, so it is asked only while the host stands."""
+    """Counts the graphs that end as progress, since a device may be many steps behind its host.
+
+    Asking is not free, so it asks only while the host stands still.
+    """
 
     def __init__(self) -> None:
         self._progress: list[tuple[int, int]] = []
@@ -132,7 +138,7 @@ class _GraphCounter:
 
 
 class _Hbm:
-    """Puts each core's device memory on the board."""
+    """Writes each core's device memory to the counters."""
 
     def __init__(self) -> None:
         self._due = 0.0
@@ -149,7 +155,7 @@ class _Hbm:
 
 @dataclass
 class _Seen:
-    """What was last sent about one core."""
+    """Holds what was last sent about one core."""
 
     progress: Any = None
     sampled_at: float = 0.0

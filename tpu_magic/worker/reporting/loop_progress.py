@@ -1,4 +1,7 @@
-"""Reads how far the whole training has got from the user's own loops, with no change to them."""
+"""Reads how far the whole training has got from the source and the frames of the user's loops, four times a second.
+
+Rewriting the loops instead would change what `torch.compile` and pickling see.
+"""
 
 import ast
 import functools
@@ -28,7 +31,7 @@ Loop = ast.For | ast.While
 
 
 class Round(NamedTuple):
-    """Of one loop: what it counts, how many rounds are over, and of how many."""
+    """Says of one loop what it counts, how many rounds are over, and of how many."""
 
     name: str
     done: int
@@ -37,7 +40,7 @@ class Round(NamedTuple):
 
 
 def look_ahead(core: Core) -> None:
-    """At the end of a step, on the core's own thread."""
+    """Tells the kernel where core 0 is in its loops. It runs at the end of a step, on the core's own thread."""
     if core.rank:
         core.look_ahead_at = math.inf
         return
@@ -54,7 +57,10 @@ def look_ahead(core: Core) -> None:
 
 
 def loop_progress_of(rounds: list[Round | None]) -> LoopProgress | None:
-    """They run from the outside in. None is a loop of unknown length, so that only those inside it count."""
+    """Combines nested loops, listed from the outside in.
+
+    None is a loop of unknown length, so that only those inside it count.
+    """
     known: list[Round] = []
     for one in rounds:
         known = [*known, one._replace(done=max(0, min(one.done, one.total - 1)))] if one and one.total > 0 else []
@@ -83,7 +89,7 @@ def _rounds_around(frame: FrameType | None, epochs: tuple[int, int, bool] | None
 
 @functools.lru_cache(maxsize=256)
 def _loops_at(filename: str, first_line: int, line: int) -> list[tuple[Loop, bool]]:
-    """From the outside in, each with whether it has a `break`."""
+    """Returns the loops around a line, from the outside in, each with whether it has a `break`."""
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
@@ -132,7 +138,7 @@ def _round_of(loop: Loop, scope: Mapping[str, Any], epochs: tuple[int, int, bool
 
 
 def _from_its_beginning(arguments: list[ast.expr], counts: range) -> range:
-    """`range(resumed, epochs)` is the rest of a longer loop."""
+    """Returns the whole range for a loop such as `range(resumed, epochs)`, which is the rest of a longer one."""
     if len(arguments) != 2 or isinstance(arguments[0], ast.Constant):
         return counts
     return range(min(counts.start, int(ast.unparse(arguments[1]).endswith("+ 1"))), counts.stop)
@@ -153,7 +159,7 @@ def _length(node: ast.expr, scope: Mapping[str, Any]) -> int:
 
 
 def _value(node: ast.expr, scope: Mapping[str, Any]) -> Any:
-    """Runs none of the user's code."""
+    """Evaluates a simple expression, without running any of the user's code."""
     match node:
         case ast.Constant():
             return node.value

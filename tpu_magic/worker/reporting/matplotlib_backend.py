@@ -1,4 +1,4 @@
-"""A Matplotlib backend whose `plt.show()` draws in the notebook."""
+"""Provides a Matplotlib backend whose `plt.show()` draws in the notebook."""
 
 from typing import Any
 

@@ -32,7 +32,7 @@ _Point = tuple[str, int, Any, bool, int]
 
 
 class Scalars:
-    """One core's values, from the moment they are held until they are published."""
+    """Keeps one core's values to plot, from the moment they are held until they are published."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -56,7 +56,7 @@ class Scalars:
         return bool(self._loss_names)
 
     def hold_loss(self, site: Hashable, loss: Any) -> None:
-        """Each place that calls backward() gets a curve, as a GAN needs."""
+        """Holds a loss until the next sync. Each place that calls backward() gets a curve, as a GAN needs."""
         name, self.backwards = self._loss_names.get(site), self.backwards + 1
         if name is None:
             count = len(self._loss_names)
@@ -96,14 +96,14 @@ class Scalars:
             self._sources[object()] = (weakref.ref(value), _version(value))
 
     def is_at_risk(self) -> bool:
-        """Whether the next sync would overwrite a value that is yet to be fetched, as `total += loss` does."""
+        """Returns whether the next sync would overwrite a value that is yet to be fetched, as `total += loss` does."""
         for source, version in list(self._sources.values()):
             if (tensor := source()) is not None and _version(tensor) != version:
                 return True
         return False
 
     def release(self) -> None:
-        """Everything that is held has been sent to the device."""
+        """Queues the held values for fetching. Call it once they have all been sent to the device."""
         if self._waiting:
             points, self._waiting = self._waiting, {}
             for name, step, value, logged, version in points.values():
@@ -116,7 +116,11 @@ class Scalars:
                     self._changed_before_sync.add(name)
 
     def publish(self) -> None:
-        """Waits for the device, so it is for the training thread only if a value is at risk, or the cell is over."""
+        """Fetches the computed values and sends them to the kernel.
+
+        It waits for the device, so the training thread calls it only if a value is at risk or is needed, or the cell is
+        over.
+        """
         with self._fetching:
             sources = list(self._sources)
             taken = [self._computed.popleft() for _ in range(len(self._computed))]
@@ -138,7 +142,7 @@ class Scalars:
                 self._logged.update({name: number for name, _, number, logged in rows if logged})
 
     def publish_numbers(self) -> None:
-        """Those that need no device. After an exception, for one, it may never answer."""
+        """Sends only the values that need no device. After an exception, for one, the device may never answer."""
         if self._fetching.acquire(timeout=0.05):
             try:
                 taken = [self._computed.popleft() for _ in range(len(self._computed))]
@@ -149,7 +153,7 @@ class Scalars:
                 self._fetching.release()
 
     def _with_whole_losses(self, rows: list[tuple[str, int, float, bool]]) -> list[tuple[str, int, float, bool]]:
-        """A step's sum is whole once a later step has given a part."""
+        """Sums the parts of each step's loss. A step's sum is whole once a later step has given a part."""
         for name, step, number, logged in rows:
             if not logged:
                 self._sums[name, step] = self._sums.get((name, step), 0) + number
@@ -171,7 +175,7 @@ class Scalars:
             self._core.emit(e.Plotted([(*key, total, False) for key, total in rest.items()]))
 
     def take_logged(self) -> dict[str, float]:
-        """The last computed value of each name that was logged since the call before."""
+        """Returns the last computed value of each name that was logged since the call before."""
         self.publish()
         with self._fetching:
             logged, self._logged = self._logged, {}

@@ -1,6 +1,6 @@
 """Sends what a core prints or displays to that core's own channels.
 
-Draws tqdm's bars on the dashboard, in place of a stream of carriage returns from every core.
+tqdm's bars are drawn on the dashboard, in place of a stream of carriage returns from every core.
 """
 
 import base64
@@ -30,7 +30,7 @@ from tpu_magic.worker.reporting.secrets import KnownSecrets
 # A widget made on a core has no model in the notebook.
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PRINTED = "_tpu_magic_printed"
-# Distinct ones. `print` makes one for each of its arguments.
+# How many distinct writes are remembered. `print` makes one for each of its arguments.
 _RECENT_WRITES = 32
 # In a line with one of these words, another number is no news, as in "Retrying (2)" after "Retrying (1)".
 _WAITING = re.compile(
@@ -66,7 +66,7 @@ class _Chatter:
 
 
 class _Router(io.RawIOBase):
-    """Two cores that share a process share descriptors 1 and 2, so Python's writes are routed by thread."""
+    """Routes Python's writes by thread, since two cores in one process share descriptors 1 and 2."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -87,14 +87,17 @@ class _Router(io.RawIOBase):
 
 
 def install_streams() -> None:
-    """Before any library is imported: some keep the stream that they find then."""
+    """Replaces stdout and stderr. Call it before any library is imported, since some keep the stream that they find."""
     for name, fd in (("stdout", 1), ("stderr", 2)):
         router: Any = _Router(fd)
         setattr(sys, name, io.TextIOWrapper(router, "utf-8", "backslashreplace", write_through=True))
 
 
 def replace_ipythons_display() -> None:
-    """Without a shell it would print `<HTML object>`. It moved to the first module in IPython 8."""
+    """Replaces IPython's `display`, which without a shell would print `<HTML object>`.
+
+    It is in the first of these modules from IPython 8 on.
+    """
     for name in ("IPython.core.display_functions", "IPython.core.display"):
         substitute(f"{name}:display", lambda _: display, OPTIONAL)
 
@@ -188,10 +191,10 @@ def _report(bar: Any) -> None:
 
 
 def _replace_notebook_bars(std: Any) -> None:
-    """tqdm.notebook draws widgets, which only the kernel can do."""
+    """Replaces tqdm.notebook with plain bars, since only the kernel can draw widgets."""
 
     class tqdm_notebook(std.tqdm):
-        """A plain bar that takes the notebook one's arguments."""
+        """Draws a plain bar that takes the notebook one's arguments."""
 
         def __init__(self, *args: Any, display: bool = True, ncols: Any = None, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)

@@ -12,12 +12,12 @@ from tpu_magic.protocol import events as e
 from tpu_magic.worker.core import Core, current, local_cores
 
 _GLANCE = 0.01
-# By this process, in any cell: each with where it is from.
+# The secrets that this process has fetched in any cell, each with where it is from.
 fetched: dict[str, str] = {}
 
 
 class _SecretClient:
-    """One core's, for one cell, so that the next cell finds a secret that was added meanwhile."""
+    """Asks the kernel for secrets. It caches them for one cell only, so that the next finds one that was added."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -53,7 +53,10 @@ def _from_kaggle(get: Callable[..., str], client: Any, label: Any) -> str:
 
 
 def _token_for_the_hub(get_token: Callable[[], str | None]) -> str | None:
-    """huggingface_hub looks into Colab's Secrets last, and only from Colab's own shell."""
+    """Falls back on Colab's Secrets for the token.
+
+    huggingface_hub looks there last, and only from Colab's own shell.
+    """
     if (token := get_token()) or not (local_cores() and current().cell.is_on_colab):
         return token
     return current().state(_SecretClient).ask("hub", "HF_TOKEN").get("value", "").strip() or None

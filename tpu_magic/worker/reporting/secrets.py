@@ -22,7 +22,7 @@ _FOR_SEARCHING, _SHARE_FOR_SEARCHING = 0.2, 0.003
 
 
 class KnownSecrets:
-    """Those that one core has met. They stay secret when their variables are gone."""
+    """Holds the secrets that one core has met. They stay secret when their variables are gone."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -31,7 +31,7 @@ class KnownSecrets:
         self._began, self._spent = time.monotonic(), 0.0
 
     def search(self, *scopes: Mapping[Any, Any]) -> None:
-        """Among the cell's variables, the environment, and these."""
+        """Looks for secrets among the cell's variables, the environment, and these scopes."""
         core = self._core
         sources = [source for _, source in core.cell.sources.cells.values()]
         for scope in (*scopes, {**vars(core.module), "os.environ": dict(os.environ)}):
@@ -46,7 +46,10 @@ class KnownSecrets:
             self._core.emit(e.SecretsSeen(frozenset(news)))
 
     def before_printing(self) -> None:
-        """The kernel may be killed at any moment, and could then not take a secret out of its log again."""
+        """Looks for secrets before a print.
+
+        The kernel may be killed at any moment, and could then not take a secret out of its log again.
+        """
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         own = next((frame for frame in frames if not is_library(frame.f_code.co_filename)), None)
         scope, began = local_variables(own) if own else {}, time.monotonic()
@@ -57,7 +60,7 @@ class KnownSecrets:
             self.add(dict.fromkeys([*secret_values(scope), *secret_values(vars(self._core.module))], "a variable"))
 
     def filter(self, *scopes: Mapping[Any, Any]) -> SecretFilter:
-        """For a file that is about to be written."""
+        """Returns the filter for a file that is about to be written."""
         self._core.fault_guard.call("looking for secrets", self.search, *scopes)
         return SecretFilter({**self._known, **self._core.cell.secrets, **platform_secrets.fetched})
 

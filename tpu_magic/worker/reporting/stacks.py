@@ -24,6 +24,7 @@ _JOINS = {
 
 
 def is_joining(thread: int) -> bool:
+    """Returns whether the thread is waiting for other threads or a pool to do its work."""
     with _holding_frames:
         return _is_joining(thread)
 
@@ -35,7 +36,7 @@ def _is_joining(thread: int) -> bool:
 
 
 def where_threads_are() -> dict[int, list[tuple[str, int, str]]]:
-    """By thread, each frame's file, line and function, from the inside out."""
+    """Returns, by thread, each frame's file, line and function, from the inside out."""
     with _holding_frames:
         return _read_frames()
 
@@ -52,13 +53,16 @@ def _read_frames() -> dict[int, list[tuple[str, int, str]]]:
 
 
 def wait_for_sampler() -> None:
-    """Call it before a graph is cut."""
+    """Waits until no other thread holds frames to read them. Call it before a graph is cut."""
     with _holding_frames:
         pass
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
-    """A copy, for a frame of the calling thread. Empty for a cell's own frame, which has only globals."""
+    """Returns a copy of the variables of a frame of the calling thread.
+
+    It is empty for a cell's own frame, which has only globals.
+    """
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
     snapshot = frame.f_locals

@@ -1,6 +1,7 @@
 """Counts steps and batches, and holds the loss, with no change to the user's code.
 
-These run at every step: they never touch the device, and a usual step makes no system call.
+Steps come from torch's optimizer hooks.
+The hooks run at every step: they never touch the device, and a usual step makes no system call.
 """
 
 import sys
@@ -73,7 +74,10 @@ def _begin_step(optimizer: Any, *_: Any) -> None:
 
 
 def _move_state_to_the_device(core: Core, optimizer: Any) -> None:
-    """An optimizer from the notebook has its state on the CPU, and moving its model does not move that."""
+    """Moves the optimizer's state to its parameters.
+
+    An optimizer from the notebook has its state on the CPU, and moving its model does not move that.
+    """
     for group in optimizer.param_groups:
         unfuse(group)
         for parameter in filter(core.runtime.is_on_device, group["params"]):
@@ -106,7 +110,7 @@ def _count_step(optimizer: Any, after_step: Callable[[Core, Any], None]) -> None
 
 
 def after_sync(core: Core) -> None:
-    """On the core's thread, when all that it has traced has been sent to the device."""
+    """Runs the checks that read weights, on the core's thread, once all that it has traced is sent to the device."""
     core.state(Replicas).after_sync()
     core.state(FiniteWatch).after_sync()
 
@@ -131,6 +135,7 @@ def _hold_loss(loss: Any, caller: FrameType, args: tuple[Any, ...], kwargs: dict
 
 
 def fetch_batch(core: Core, fetch: Callable[..., Any], *args: Any) -> Any:
+    """Calls `fetch`, and counts its time as waiting for data."""
     if not core.is_foreground():
         return fetch(*args)
     slot = core.slot
@@ -146,7 +151,7 @@ def fetch_batch(core: Core, fetch: Callable[..., Any], *args: Any) -> Any:
 
 
 def _batch_size(loader: Any) -> int:
-    """Of a loader or its iterator; 0 if it does not say."""
+    """Returns the batch size of a loader or its iterator, or 0 if it does not say."""
     for holder in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "_index_sampler", None)):
         if type(size := getattr(holder, "batch_size", None)) is int and 0 < size < 2**32:
             return size

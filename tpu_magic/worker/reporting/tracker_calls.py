@@ -12,7 +12,7 @@ from tpu_magic.transfer.to_cores.tracker_proxies import WANDB, StandIn, impose, 
 from tpu_magic.worker.core import current
 from tpu_magic.worker.training.step import gather
 
-# Of a study that runs inside the cell. The others have come from the notebook.
+# The trials of a study that runs inside the cell. The others have come from the notebook.
 _own_trials: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -25,7 +25,7 @@ def install_forwarding() -> None:
 
 
 def forward_wandb() -> None:
-    """For a notebook that has called `wandb.init`. Another in the cell puts wandb's own `log` back."""
+    """Forwards `wandb.log` to a notebook that has called `wandb.init`. Calling that in the cell undoes this."""
     substitute("wandb:log", lambda _: functools.partial(_send, WANDB, "log"), OPTIONAL)
 
 

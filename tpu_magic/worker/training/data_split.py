@@ -1,6 +1,6 @@
-"""One core's share of a dataset or a stream, as batches on the host. All cores get the same number.
+"""Cuts one core's share of a dataset or a stream into batches on the host. All cores get the same number.
 
-How far each `tpu.loader` has got, in a form that a checkpoint can restore.
+It also tracks how far each `tpu.loader` has got, in a form that a checkpoint can restore.
 """
 
 import copy
@@ -21,7 +21,7 @@ from tpu_magic.worker.training.seeding import Seeds
 
 @dataclass
 class Position:
-    """How far one loader has got."""
+    """Says how far one loader has got."""
 
     # The pass that is under way or comes next, and the batches of it that were handed out.
     epoch: int = 0
@@ -30,7 +30,7 @@ class Position:
     resumed: bool = False
     # Also by a resume: the cell counts steps, so it does not expect the empty rest of a finished pass.
     skip_empty_rest: bool = False
-    # Of the order. A resume brings its own, since the notebook may be seeded otherwise by then.
+    # The seed of the order. A resume brings its own, since the notebook may be seeded otherwise by then.
     seed: int | None = None
     # The pass before which that was set, and how often the cell had called `torch.manual_seed` by then.
     seeded_at: int = 0
@@ -47,7 +47,10 @@ def _numbers_in(position: Any) -> list[Any]:
 
 
 class Positions(dict[str, Position]):
-    """A loader that is built anew for each epoch, or after the resume, finds its position here."""
+    """Holds the positions of one core's loaders.
+
+    A loader that is built anew for each epoch, or after the resume, finds its position here.
+    """
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -58,7 +61,10 @@ class Positions(dict[str, Position]):
         self.in_use: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def as_saved(self, position: Any) -> dict[str, tuple[Any, ...]]:
-        """After a pass's last batch, a cell whose position names that pass enters it again, to find it empty."""
+        """Returns the positions for a checkpoint.
+
+        After a pass's last batch, a cell whose position names that pass enters it again, to find it empty.
+        """
         saved = {}
         for key, own in self.items():
             here = (own.epoch, repr(position))
@@ -89,7 +95,7 @@ class Positions(dict[str, Position]):
 
 @dataclass(frozen=True)
 class DataSplit:
-    """How samples are dealt out to the cores."""
+    """Says how samples are divided among the cores."""
 
     rank: int
     cores: int
@@ -100,20 +106,20 @@ class DataSplit:
 
     @property
     def round(self) -> int:
-        """The samples of one step, on all cores together."""
+        """Counts the samples of one step, on all cores together."""
         return self.cores * self.batch_size
 
     def batches(self, samples: int) -> int:
         return self.steps or (samples // self.round if self.drop_last else math.ceil(samples / self.round))
 
     def own(self, samples: list[Any]) -> list[Any]:
-        """The first few repeat, so that each core has as many."""
+        """Returns this core's samples. Without `drop_last` the first few repeat, so that each core has as many."""
         count = len(samples) // self.round * self.round if self.drop_last else len(samples) + -len(samples) % self.cores
         return list(itertools.islice(itertools.cycle(samples), self.rank, count, self.cores))
 
 
 class IndexedShare:
-    """Of a dataset with a length and indexing."""
+    """Loads one core's share of a dataset with a length and indexing."""
 
     is_one_cores_share = True
 
@@ -178,7 +184,7 @@ class IndexedShare:
 
 
 def _undivided(sampler: Any) -> Any:
-    """A DistributedSampler has taken a core's share already."""
+    """Returns a sampler over all the data, since a DistributedSampler has taken a core's share already."""
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
         sampler = copy.copy(sampler)
         sampler.num_samples = sampler.total_size = len(sampler.dataset)
@@ -201,7 +207,10 @@ def _as_it_is(sample: Any) -> Any:
 
 
 class StreamShare:
-    """Every core reads the whole stream and keeps its part, so all of them find its end at the same step."""
+    """Loads one core's share of a stream.
+
+    Every core reads the whole stream and keeps its part, so all of them find its end at the same step.
+    """
 
     is_one_cores_share = True
 

@@ -1,4 +1,4 @@
-"""A loader whose batches go to the device on the core's own thread."""
+"""Moves a loader's batches to the device on the core's own thread."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,10 @@ _END = object()
 
 
 class OnDevice:
-    """No other thread is needed: the host runs ahead of its device, and loads while that computes."""
+    """Yields a loader's batches on the device.
+
+    No other thread is needed: the host runs ahead of its device, and loads while that computes.
+    """
 
     def __init__(self, loader: Any, device: Any) -> None:
         self._loader, self._device = loader, device

@@ -15,7 +15,7 @@ from tpu_magic.worker.core import current, local_cores
 
 
 class _Applying(threading.local):
-    """Whether the thread is inside `Module.apply`, where code writes `layer.weight.data.normal_()`."""
+    """Says whether the thread is inside `Module.apply`, where code writes `layer.weight.data.normal_()`."""
 
     is_inside = False
 

@@ -1,4 +1,4 @@
-"""`tpu.loader`: one core's share of the data, in an order that a checkpoint can restore."""
+"""Implements `tpu.loader`, which yields one core's share of the data in an order that a checkpoint can restore."""
 
 import functools
 import weakref
@@ -45,7 +45,10 @@ def _share(core: Core, dataset: Any, data_split: DataSplit, shuffle: bool, optio
 
 
 def whole_batch(core: Core, batch_size: int) -> int:
-    """What this process loads, for a size that is given for each core. In mode single it loads for all."""
+    """Returns the batch size that this process loads, for one that is given for each core.
+
+    In mode single it loads for all.
+    """
     return batch_size * (core.job.layout.cores if core.job.mode == "single" else 1)
 
 
@@ -61,7 +64,7 @@ def make_loader(core: Core, source: Any, batch_size: Any, shuffle: bool, options
 
 
 def _settings_of(loader: Any, cores: int) -> tuple[int, bool, dict[str, Any]]:
-    """One core's batch size, whether to shuffle, and the options."""
+    """Returns one core's batch size, whether to shuffle, and the options."""
     if loader.batch_size is None:
         raise TypeError("tpu.loader makes each core's batches itself, so its DataLoader needs a `batch_size`.")
     sampler, size = loader.sampler, loader.batch_size
@@ -77,7 +80,7 @@ def _settings_of(loader: Any, cores: int) -> tuple[int, bool, dict[str, Any]]:
 
 
 class ShardedLoader:
-    """What `tpu.loader` returns."""
+    """Yields one core's batches on the device, and tracks its position. `tpu.loader` returns this."""
 
     def __init__(self, core: Core, dataset: Any, batch_size: int, shuffle: bool, options: dict[str, Any]) -> None:
         if (steps := options.pop("steps", None)) is not None:
@@ -109,11 +112,11 @@ class ShardedLoader:
         self._positions.in_use.add(self)
 
     def _cells_seed(self) -> tuple[int, int | None]:
-        """How often the cell has called `torch.manual_seed`, and with what at last."""
+        """Returns how often the cell has called `torch.manual_seed`, and with what at last."""
         return self._core.state(Seeds).count, self._core.state(Seeds).last
 
     def _agree_on_the_cells_seed(self) -> tuple[int, int | None]:
-        """Core 0's. With `torch.manual_seed(rank)`, the cores' shares would otherwise overlap."""
+        """Returns core 0's seed. With `torch.manual_seed(rank)`, the cores' shares would otherwise overlap."""
         core = self._core
         if core.world_size == 1:
             return self._cells_seed()
@@ -124,14 +127,18 @@ class ShardedLoader:
 
     @functools.cached_property
     def _position(self) -> Position:
-        """Chosen at the first batch: by then a loader that this one replaces is gone, and a twin is not."""
+        """Finds this loader's position, at the first batch.
+
+        By then a loader that this one replaces is gone, and a second one from the same line that is still in use is
+        not.
+        """
         return self._positions.setdefault(f"{self._origin}.{len(self._twins)}", Position())
 
     def __len__(self) -> int:
         return len(self._share)
 
     def _follow_into_this_cell(self) -> None:
-        """On kept cores. It goes on where it was, unless this cell has resumed."""
+        """Carries the position into a later cell on kept cores, unless that cell has resumed."""
         if (positions := self._core.state(Positions)) is not self._positions:
             own, self._positions = self._position, positions
             self._position = positions.setdefault(f"kept {self._origin}.{len(self._twins)}", own)
@@ -166,7 +173,7 @@ class ShardedLoader:
             position.seed = 0 if self._positions.resumed_format_1 else self._core.cell.notebook_seed or 0
 
     def _pass(self) -> Generator[Any, None, bool]:
-        """Returns whether it had a batch."""
+        """Yields the batches of one pass, and returns whether it had any."""
         position = self._position
         self._seed(position)
         self._share.begin(position)

@@ -9,7 +9,7 @@ import torch
 
 
 def move_tensor_in_place(tensor: Any, target: Any) -> None:
-    """Whatever holds the tensor, such as an optimizer, then holds the moved one."""
+    """Moves a tensor so that whatever holds it, such as an optimizer, then holds the moved one."""
     gradient, hooks = tensor.grad, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     moved = torch.nn.Parameter(tensor.detach().to(target), tensor.requires_grad)
     # torch.utils.swap_tensors refuses a weight that an RNN or an earlier loss still refers to.
@@ -23,7 +23,10 @@ def move_tensor_in_place(tensor: Any, target: Any) -> None:
 
 
 def swap_parameters(model: Any, target: Any) -> None:
-    """Module.to makes new parameters, which unties tied weights and leaves an optimizer with the old ones."""
+    """Moves a model's parameters in place.
+
+    Module.to makes new parameters, which unties tied weights and leaves an optimizer with the old ones.
+    """
     for parameter in model.parameters():
         if parameter.device.type != target.type and type(parameter) is torch.nn.Parameter and not parameter.is_meta:
             move_tensor_in_place(parameter, target)
@@ -38,7 +41,7 @@ def move_in_place(model: Any, target: Any) -> None:
 
 
 def map_batch(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A batch of the same form. `change` gets each part that has a `to` method, as tensors and models do."""
+    """Returns a batch of the same form, with `change` applied to each part that has a `to` method."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
-"""`tpu.predict`. Every batch is full, so that all of them share one graph.
+"""Implements `tpu.predict`.
 
-Cuts and joins what a model returns for a batch: a tensor, or tuples and mappings of them.
+The last batch is padded, and buffers and outputs are swapped on the host, so that one graph serves data of any length.
+What a model returns for a batch may be a tensor, or tuples and mappings of them.
 """
 
 import contextlib
@@ -53,7 +54,7 @@ def _rows(value: Any, count: int, take: Callable[[Any], Any]) -> Any:
 
 
 def rows_of(output: Any, count: int, take: Callable[[Any], Any]) -> Any:
-    """`take` of each part that has a row for each of `count` samples. The rest, such as a loss, is left out."""
+    """Applies `take` to each part that has a row for each of `count` samples. The rest, such as a loss, is left out."""
     if (rows := _rows(output, count, take)) is None:
         what = f"the shape {list(output.shape)}" if isinstance(output, _ARRAYS) else f"a {type(output).__name__}"
         raise ValueError(f"tpu.predict needs one row for each of a batch's {count} samples, and got {what}.")
@@ -133,7 +134,10 @@ def _with_a_batch(function: Any) -> Callable[[Any], Any]:
 
 
 def _refuse_to_drop_an_input(model: Any, batch: Any) -> None:
-    """A batch of two, whose second item has one value a sample, is an input and its label."""
+    """Raises if the model may need more than the batch's first item.
+
+    A batch of two, whose second item has one value a sample, is an input and its label.
+    """
     parameters = inspect.signature(unwrapped(model).forward).parameters.values()
     names = [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
     if len(batch) < 2 or len(names) < 2 or names[1] in _LABEL_NAMES:
@@ -171,7 +175,10 @@ def _evaluating(models: list[Any]) -> Iterator[None]:
 
 
 def _take_buffers_of_core_0(core: Core, models: list[Any]) -> None:
-    """Each core's batch norm has statistics of its own, and core 0's come back. On the host, this needs no graph."""
+    """Copies core 0's buffers to all cores, on the host, which needs no graph.
+
+    Each core's batch norm has statistics of its own, and core 0's are those that come back to the notebook.
+    """
     core.runtime.sync()
     if core.world_size == 1:
         return

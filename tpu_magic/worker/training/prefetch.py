@@ -1,9 +1,10 @@
 """Loads a DataLoader's next batch while the cell waits for the device, without changing what that batch is.
 
 A loader with workers does this by itself, and a loop that reads no value runs ahead of its device. This is for the
-commonest loop: no workers, and `loss.item()` at every step. The batch is loaded on the cell's own thread, and all
-random generators are put back afterwards. It is used only if neither they nor the dataset's settings have changed by
-the time that the loop asks for it. Otherwise it is loaded again, and that pass loads nothing more ahead.
+commonest loop: no workers, and `loss.item()` at every step. The batch is loaded on the cell's own thread, since
+another would draw random numbers at random moments, and all random generators are put back afterwards. It is used only
+if neither they nor the dataset's settings have changed by the time that the loop asks for it.
+Otherwise it is loaded again, and that pass loads nothing more ahead.
 """
 
 import random
@@ -44,7 +45,7 @@ def _next_data(next_data: Callable[[Any], Any], batches: Any) -> Any:
 
 
 def _has_a_fixed_order(batches: Any) -> bool:
-    """Whether taking the next indexes draws nothing: these samplers draw the whole order at the first batch."""
+    """Returns whether taking the next indexes draws nothing: these samplers draw the whole order at the first batch."""
     if type(batches._index_sampler) is not BatchSampler or batches._pin_memory:
         return False
     sampler = batches._index_sampler.sampler
@@ -54,7 +55,7 @@ def _has_a_fixed_order(batches: Any) -> bool:
 
 
 def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """How to get and set the state of a dataset's own generator."""
+    """Returns the functions that get and set the state of a dataset's own generator, or None for other values."""
     kind = type(value)
     if kind is random.Random:
         return value.getstate, value.setstate
@@ -66,14 +67,14 @@ def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], An
 
 
 def _may_change_unseen(value: Any) -> bool:
-    """Whether comparing it at every step would cost more than loading ahead saves."""
+    """Returns whether comparing the value at every step would cost more than loading ahead saves."""
     if isinstance(value, numpy.ndarray):
         return type(value) is not numpy.ndarray or value.nbytes > _LARGEST_COMPARED
     return is_frame(value) or (isinstance(value, list | dict | set) and len(value) > LONGEST)
 
 
 def _stamp(value: Any) -> Any:
-    """Differs once the value has changed."""
+    """Returns something that differs once the value has changed."""
     kind = type(value)
     if kind in ATOMS:
         return [value]  # a list compares by identity first, which a NaN needs
@@ -90,7 +91,7 @@ def _stamp(value: Any) -> Any:
 
 @dataclass
 class _State:
-    """All that loading a batch may depend on."""
+    """Holds all that loading a batch may depend on."""
 
     settings: list[Any]
     host: tuple[Any, ...]
@@ -102,7 +103,7 @@ class _State:
 
 
 class _PrefetchedPass:
-    """One iterator's."""
+    """Loads ahead for one iterator of a DataLoader."""
 
     def __init__(self, core: Core, batches: Any) -> None:
         self._core, self._fetcher = core, batches._dataset_fetcher
@@ -164,7 +165,7 @@ class _PrefetchedPass:
 
 
 class Prefetcher:
-    """The job's. It follows the iterator that has given the last batch."""
+    """Loads ahead for whichever iterator has yielded the last batch."""
 
     def __init__(self, core: Core) -> None:
         self._core = core

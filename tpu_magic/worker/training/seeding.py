@@ -24,12 +24,12 @@ _DEFAULT_SEED = 101
 
 
 class Seeds:
-    """What one core's cell has given to `torch.manual_seed`."""
+    """Records what one core's cell has passed to `torch.manual_seed`."""
 
     def __init__(self, core: Core) -> None:
         self.last: int | None = None
         self.count = 0
-        # That of the loader from which the core's thread is fetching a batch.
+        # The seed of the loader from which the core's thread is fetching a batch.
         self.of_the_loader: int | None = None
         # Whether the last such fetch drew a random number.
         self.has_drawn = False
@@ -49,7 +49,10 @@ def _mixed(*numbers: int) -> int:
 
 
 def seed_at_the_start(core: Core, body: Core | None = None) -> None:
-    """`body` is the cell that has spawned this core, and may have set a seed before."""
+    """Seeds a core before its code runs.
+
+    `body` is the job process, if the cell has spawned this core, and may have set a seed before.
+    """
     cell, kept_update = core.cell, core.cell.kept_update
     if body and (last := body.state(Seeds).last) is not None:
         core.state(Seeds).last, core.state(Seeds).count = last, 1
@@ -76,14 +79,14 @@ def seed_device(seed: int) -> None:
 
 
 def device_state() -> Any:
-    """As a tensor of bytes, like that of a GPU."""
+    """Returns the device's random state as a tensor of bytes, like that of a GPU."""
     runtime = current().runtime
     state = repr(runtime.random_state() if runtime.is_started() else {})
     return torch.frombuffer(bytearray(state.encode()), dtype=torch.uint8)
 
 
 def set_device_state(state: Any) -> None:
-    """A state from a real GPU means nothing here, and is passed over."""
+    """Restores what `device_state` has returned. A state from a real GPU means nothing here, and is passed over."""
     with contextlib.suppress(ValueError, SyntaxError):
         current().runtime.restore_random_state(ast.literal_eval(bytes(state.tolist()).decode()))
 
@@ -100,7 +103,7 @@ def _manual_seed(seed_the_host: Callable[[Any], Any], seed: Any) -> Any:
 
 @contextlib.contextmanager
 def _fork_rng(fork: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
-    """A seed that is set inside the block ends with it."""
+    """Extends `fork_rng` to the device, so that a seed that is set inside the block ends with it."""
     if not (local_cores() and current().runtime.is_started() and kwargs.get("enabled", True)):
         with fork(*args, **kwargs):
             yield
@@ -118,7 +121,7 @@ def _fork_rng(fork: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[N
 
 
 def host_states() -> tuple[Any, ...]:
-    """In a form that is quick to take and to compare."""
+    """Returns the host's random states, in a form that is quick to take and to compare."""
     name, keys, *rest = numpy.random.get_state()
     return random.getstate(), (name, keys.tobytes(), *rest), torch.get_rng_state().numpy().tobytes()
 
@@ -164,7 +167,10 @@ def _next_data(next_data: Callable[[Any], Any], batches: Any) -> Any:
 
 
 def _fetch(fetch: Callable[[Any, Any], Any], fetcher: Any, indexes: Any) -> Any:
-    """Not the sampler, nor a stream: the cores must agree on the order of the samples."""
+    """Lets the dataset draw this core's own random numbers.
+
+    The sampler and streams do not, since the cores must agree on the order of the samples.
+    """
     if not local_cores() or (core := current()).world_size == 1:
         return fetch(fetcher, indexes)
     seeds = core.state(Seeds)

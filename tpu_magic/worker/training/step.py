@@ -1,6 +1,6 @@
-"""`tpu.step`.
+"""Implements `tpu.step` and `tpu.gather`.
 
-`tpu.gather`, on the host: values of any type and shape, with no graph to compile.
+`tpu.gather` works on the host, so it takes values of any type and shape, and has no graph to compile.
 """
 
 import math
@@ -17,7 +17,7 @@ from tpu_magic.worker.core import Core
 
 
 class Stepper:
-    """One core's."""
+    """Makes the steps of `tpu.step` on one core."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -46,7 +46,7 @@ class Stepper:
         runtime.sync()
 
     def _check(self, optimizer: torch.optim.Optimizer, with_gradients: list[Any]) -> None:
-        """Only at the first step: later ones may well skip the backward pass."""
+        """Checks the gradients at an optimizer's first step. Later ones may well skip the backward pass."""
         is_on_device = all(map(self._core.runtime.is_on_device, with_gradients or parameters_of(optimizer)))
         if self._core.scalars.backwards and not with_gradients:
             raise detached(is_on_the_host=not is_on_device)
@@ -60,7 +60,7 @@ class Stepper:
 
 
 def gather(core: Core, kind: str, value: Any) -> list[Any]:
-    """Only calls of one `kind` pair up, so each caller names its own."""
+    """Returns every core's value, in rank order. Only calls of one `kind` pair up, so each caller names its own."""
     # A peer's pending collective could otherwise wait for ours while we wait for the peer.
     core.runtime.sync()
     namespace = vars(core.module)
