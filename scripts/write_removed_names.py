@@ -67,7 +67,7 @@ def main(clone: str) -> None:
         known |= defined
     # Of a module that is gone, the names inside say nothing more.
     outermost = {name: removed[name] for name in sorted(removed) if name.rpartition(".")[0] not in removed}
-    heading = '"""Each with the first torch_xla that lacks it. scripts/write_removed_names.py writes this."""'
+    heading = '"""Lists names with the first torch_xla that lacks each. scripts/write_removed_names.py writes it."""'
     TARGET.write_text(f"{heading}\n\nREMOVED = {json.dumps(outermost, indent=4)[:-2]},\n}}\n")
 
 

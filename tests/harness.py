@@ -49,6 +49,8 @@ HAS_TORCH_TPU = find_spec("torch_tpu") is not None
 # What computes. Without the CPU plug-in, TorchTPU's virtual cores use plain tensors on the host.
 DEVICES = {"plugin": {}, "fusing": {"TORCH_TPU_DEFER_AND_FUSE": "1"}, "host": {"TPU_MAGIC_CPU_PLUGIN": "0"}}
 DEVICES = DEVICES if HAS_TORCH_TPU else {"xla": {}}
+# For a cell that is about to kill its core, and must not race the thread that sends the logged values.
+SEND_METRICS = "__import__('sys').modules['tpu_magic.worker.core'].current().scalars.publish(); tpu.gather(0)"
 SESSION = "__import__('tpu_magic.run.session').run.session.current_session()"
 
 
@@ -244,16 +246,17 @@ class Kernel:
         assert cell.ename == "RunError", cell.text
         return cell, self.diagnosis()
 
-    def refusals(self, setup, *lines):
-        """Runs each line on the cores, and returns the messages of their errors. Each equals any part of itself."""
+    def assert_refused(self, setup, messages):
+        """Runs each line on the cores. `messages` has, by line, a part of the error that it must raise."""
         self.run(
             f"%%tpu_train --mode cores --out said\n{setup}\nsaid = []\n"
             + "".join(
                 f"try: {line}; said.append('no error')\nexcept (TypeError, ValueError) as e: said.append(str(e))\n"
-                for line in lines
+                for line in messages
             )
         )
-        return list(map(Containing, self.value("said")))
+        for (line, part), said in zip(messages.items(), self.value("said"), strict=True):
+            assert part in said, f"{line}: {said}"
 
     def value(self, expression):
         return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
@@ -337,11 +340,6 @@ class Kernel:
         finally:
             for process in tagged(self.tag):
                 process.kill()
-
-
-class Containing(str):
-    def __eq__(self, part):
-        return part in self
 
 
 @dataclass

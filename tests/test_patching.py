@@ -85,13 +85,14 @@ def test_every_required_patch_applies(either):
 
 @on_xla
 def test_the_docs_list_every_patch(kernel):
-    listing = "[p.attribute for p in sys.modules['tpu_magic.patching'].patches.values()]"
+    listing = "[(p.attribute, p.has_applied) for p in sys.modules['tpu_magic.patching'].patches.values()]"
     kernel.run(f"%%tpu_train --mode cores --cores 1x2\nnames = {listing}")
     kernel.run(f"%%tpu_train --mode single\nin_single = {listing}")
     listed = re.findall(r"`([\w.*]+)`", (ROOT / "docs/patches.md").read_text())
     pattern = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in listed))
-    names = [name.removeprefix("_XLAC.") for name in kernel.value("names + in_single")]
-    assert len(names) > 50 and [name for name in names if not pattern.fullmatch(name)] == []
+    patches = kernel.value("names + in_single")
+    assert sum(has_applied is True for _, has_applied in patches) > 50
+    assert [name for name, _ in patches if not pattern.fullmatch(name.removeprefix("_XLAC."))] == []
 
 
 def with_renamed(kernel, *targets):

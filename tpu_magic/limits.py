@@ -52,7 +52,7 @@ class Limits:
     # For an interrupted kept core to get from one collective to the next, where all stop alike.
     next_call: float = 1
     # For kept cores that are replaced to run their exit hooks, which flush logs.
-    farewell: float = 5
+    exit_hooks: float = 5
     # For a tracker to take the last values and upload them. It goes on in the background after that.
     tracker: float = 60
     # For a host of a pod to answer. Its actor does little else, and Ray itself takes a minute to notice.

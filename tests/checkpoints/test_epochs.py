@@ -140,21 +140,19 @@ def test_break_says_that_the_best_was_not_loaded(kernel):
 
 
 def test_bad_input(kernel):
-    said = kernel.refusals(
+    kernel.assert_refused(
         "list(tpu.epochs(0, key=1, a=[]))",
-        "tpu.epochs(2.5, a=[])",
-        "tpu.epochs(1)",
-        "tpu.epochs(1, a=1)",
-        "tpu.epochs(1, a=[], stop_after=2)",
-        "tpu.epochs(1, a=[], maximize='a', minimize='b')",
-        "tpu.epochs(1, a=[], maximize=True)",
-        "list(tpu.epochs(1, key=1, a=[]))",
-        "[tpu.checkpoint(5) for _ in tpu.epochs(1, a=[])]",
+        {
+            "tpu.epochs(2.5, a=[])": "number of epochs",
+            "tpu.epochs(1)": "what it should save",
+            "tpu.epochs(1, a=1)": "cannot be restored in place",
+            "tpu.epochs(1, a=[], stop_after=2)": "needs `maximize`",
+            "tpu.epochs(1, a=[], maximize='a', minimize='b')": "not both",
+            "tpu.epochs(1, a=[], maximize=True)": "take a name",
+            "list(tpu.epochs(1, key=1, a=[]))": "Give each fold its own",
+            "[tpu.checkpoint(5) for _ in tpu.epochs(1, a=[])]": "cannot be used inside tpu.epochs",
+        },
     )
-    assert said == [
-        *("number of epochs", "what it should save", "cannot be restored in place", "needs `maximize`", "not both"),
-        *("take a name", "Give each fold its own", "cannot be used inside tpu.epochs"),
-    ]
 
 
 @pytest.mark.parametrize("kind", ["SPMD", "FSDP"])

@@ -129,19 +129,20 @@ def test_the_cores_survive_an_interrupt(keeper, loop):
 def test_an_interrupt_does_not_come_between_a_collective_and_its_sync_on_one_core_alone(keeper):
     keeper.set_limits(next_call=999)
     cell = keeper.start("""%%tpu_train --keep
-from tpu_magic.protocol.counters import BARRED_CALL
+from tpu_magic.protocol.counters import BARRED_CALL, HEARTBEAT
 from tpu_magic.worker.core import current
 xm.all_reduce("sum", torch.ones(1).to(tpu.device))
 if tpu.is_master: torch_xla.sync()
 print("going")
 while current().slot[BARRED_CALL] <= 0: time.sleep(0.01)
-time.sleep(0.3)  # the agent looks three times meanwhile
+beats = current().slot[HEARTBEAT]
+while current().slot[HEARTBEAT] < beats + 3: time.sleep(0.01)  # so that its thread has seen the command
 torch_xla.sync()
 tpu.gather(0)
 """)
     keeper.until(lambda: "going" in cell.stdout, during=cell)
     keeper.manager.interrupt_kernel()
-    assert "The cores are kept" in keeper.finish(cell).text and "line 10:  tpu.gather(0)" in cell.traceback
+    assert "The cores are kept" in keeper.finish(cell).text and "line 11:  tpu.gather(0)" in cell.traceback
 
 
 @pytest.mark.parametrize(

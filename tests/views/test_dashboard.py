@@ -4,7 +4,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import SESSION, clean_environment, tagged, until
+from harness import SEND_METRICS, SESSION, clean_environment, tagged, until
 from saved_charts import pictures
 
 from tpu_magic.protocol.job import Layout
@@ -13,6 +13,8 @@ from tpu_magic.protocol.snapshot import CoreStatus, Snapshot
 from tpu_magic.views import dashboard
 from tpu_magic.views.scene import Heading, Scene
 
+# The loops are otherwise read four times a second.
+LOOK_NOW = "__import__('sys').modules['tpu_magic.worker.core'].current().look_ahead_at = 0"
 WAIT = "\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
 
 
@@ -221,7 +223,7 @@ for step in range(11_000):
 )
 def test_progress_is_of_the_whole_run(kernel, loops, expected):
     kernel.run("from tqdm import trange\nclass CFG: epochs = 4\nfolds, config = ['a', 'b'], {'steps': 20}")
-    body = f"{STEPPER}made = 0\n{loops}\n  time.sleep(0.3 * (made == 11))\n  optimizer.step()\n  made += 1"
+    body = f"{STEPPER}made = 0\n{loops}\n  {LOOK_NOW}\n  optimizer.step()\n  made += 1"
     body += "\n  while made == 12 and not os.path.exists('go'): time.sleep(0.02)"
     cell = kernel.start(f"%%tpu_train\ndef train():\n{textwrap.indent(body, ' ')}\ntrain()")
     kernel.until(lambda: re.search(f"60%, {expected}", kernel.dashboard), during=cell)
@@ -313,7 +315,7 @@ for epoch in tpu.epochs(4, optimizer=optimizer):
     for _ in range(10):
         optimizer.step()
         tpu.log(loss=epoch)
-    time.sleep(0.6)
+    {SEND_METRICS}
     if epoch == 2 and tpu.attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
 """)
@@ -321,3 +323,25 @@ for epoch in tpu.epochs(4, optimizer=optimizer):
     assert took in kernel.run("%tpu_runs").summary and f"after {took} " in kernel.run("%tpu_runs last").summary
     assert "in earlier attempts" in cell.summary and "range 0 to 3" in cell.html and "checkpoint" in cell.html
     assert ">retry<" in pictures(cell.html)["loss"] and ">40<" in pictures(cell.html)["loss"]
+
+
+@pytest.mark.parametrize(
+    ("broken", "activity"),
+    [
+        ("worker.reporting.step_hooks._before_batch", "counting the batches"),
+        ("worker.reporting.step_hooks._hold_loss", "holding the loss"),
+        ("worker.checks.spoiled_run._has_gradient", "checking the gradients"),
+    ],
+)
+def test_a_fault_in_watching_a_core_does_not_reach_the_training(kernel, broken, activity):
+    module, _, name = f"tpu_magic.{broken}".rpartition(".")
+    cell = kernel.run(f"""%%tpu_train --cores 1
+setattr(sys.modules["{module}"], "{name}", lambda *_: 1 / 0)
+model = nn.Linear(1, 1).to(tpu.device)
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+nn.init.zeros_(model.bias)
+for x in DataLoader(torch.ones(3, 1)):
+    optimizer.zero_grad()
+    model(x.to(tpu.device)).sum().backward()
+    optimizer.step()""")
+    assert kernel.value("model.bias.item()") == -3 and f"had a fault while {activity}" in cell.summary

@@ -1,4 +1,4 @@
-"""Each with the first torch_xla that lacks it. scripts/write_removed_names.py writes this."""
+"""Lists names with the first torch_xla that lacks each. scripts/write_removed_names.py writes it."""
 
 REMOVED = {
     "torch_xla.XRT_RUN_SERVER_PROCESS": "2.1",

@@ -76,7 +76,7 @@ def ask(pod: Pod, question: str, *args: Any) -> Any:
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as stream:
             connection.connect(pod.exchange_socket)
-            pickle.dump((pod.launch, question, args), stream)
+            pickle.dump((pod.job_name, question, args), stream)
             stream.flush()
             waiting = select.poll()
             waiting.register(connection, select.POLLIN)

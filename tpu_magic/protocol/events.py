@@ -291,7 +291,7 @@ class Raised(Event):
 
 
 @dataclass(frozen=True)
-class LastWords(Event):
+class EndingItself(Event):
     """A core is about to end or stop its process, with no exception and no dump."""
 
     site: Frame | None

@@ -116,8 +116,8 @@ class Sources:
         """Returns the newest stack of each thread in faulthandler's output. The thread that faulted is also under 0."""
         stacks = {}
         parts = _DUMPED_THREAD.split(text)
-        for kind, ident, job_process in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            stacks[int(ident, 16)] = stack = _from_user_code(self.printed_stack(job_process)[::-1])
+        for kind, ident, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+            stacks[int(ident, 16)] = stack = _from_user_code(self.printed_stack(body)[::-1])
             if kind == "Current thread":
                 stacks[0] = stack
         return stacks

@@ -122,7 +122,7 @@ class Pod:
     addresses: tuple[str, ...]
     # The socket of this host's `ExchangeServer`, and the name that this start of the job has there.
     exchange_socket: str
-    launch: str
+    job_name: str
     # The same on all hosts, for a library that opens a port.
     port: int
     # As Ray names it, such as "4x4"; empty off a slice.

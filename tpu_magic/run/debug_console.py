@@ -107,8 +107,8 @@ class Console:
         self._since = self._since or time.monotonic()
         cores = range(len(self._group.report.slots))
         lower = [slot for slot in cores if self._rank(slot) < self._rank(paused[0]) and self._is_in_the_code(slot)]
-        is_late = time.monotonic() - self._since < _TO_CATCH_UP or any(self._read(s, c.COMPILING) for s in lower)
-        return None if lower and is_late else paused[0]
+        may_catch_up = time.monotonic() - self._since < _TO_CATCH_UP or any(self._read(s, c.COMPILING) for s in lower)
+        return None if lower and may_catch_up else paused[0]
 
     def _is_in_the_code(self, slot: int) -> bool:
         return self._read(slot, c.STAGE) == c.Stage.RUNNING

@@ -48,8 +48,8 @@ def device_names(earlier: Sequence[str], own: Sequence[str]) -> DeviceNames:
 
     `earlier` are the cells that have run, as IPython has translated them. `own` is the code of this run.
     """
-    job_processes = [body for cell in earlier for body in _job_processes(cell)]
-    before = [_read(body) for body in job_processes if not own or body.strip() != own[0].strip()]
+    bodies = [body for cell in earlier for body in _bodies(cell)]
+    before = [_read(body) for body in bodies if not own or body.strip() != own[0].strip()]
     cells = [*before, *map(_read, own)]
     answers = {name for cell in cells for name in cell.answers}
     is_cpu = {name: value for cell in before for name, value in cell.is_cpu.items()}
@@ -63,7 +63,7 @@ def device_names(earlier: Sequence[str], own: Sequence[str]) -> DeviceNames:
 
 
 @functools.lru_cache(4096)
-def _job_processes(cell: str) -> tuple[str, ...]:
+def _bodies(cell: str) -> tuple[str, ...]:
     """Returns the Python code of a translated cell. A cell magic, such as `%%time`, has its code in a string."""
     if not cell.startswith("get_ipython().run_cell_magic("):
         return (cell,)

@@ -46,7 +46,7 @@ def analyse(tree: ast.Module) -> Reads:
     careful.block(tree.body)
     hopeful.block(tree.body)
     reads_before = {**careful.dropped, **careful.assigned}
-    unused = [node for nodes in careful.job_processes.values() for node in nodes if node not in careful.used]
+    unused = [node for nodes in careful.bodies.values() for node in nodes if node not in careful.used]
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     deleted = frozenset(node.id for node in names if isinstance(node.ctx, ast.Del))
     loaded = {node.id for node in names if isinstance(node.ctx, ast.Load)}
@@ -102,7 +102,7 @@ class _Flow:
         self.assigned: dict[str, int] = {}
         # Those that have been taken off since the last read.
         self.dropped: dict[str, int] = {}
-        self.job_processes: dict[str, list[_Function]] = {}
+        self.bodies: dict[str, list[_Function]] = {}
         self.used: set[ast.AST] = set()
         self._body_reads: dict[ast.AST, list[str]] = {}
         # Reading one of these again would find nothing new.
@@ -144,14 +144,14 @@ class _Flow:
                 self.dropped.clear()
             if current not in self._followed:
                 self._followed.add(current)
-                for body in self.job_processes.get(current, ()):
+                for body in self.bodies.get(current, ()):
                     self.used.add(body)
                     if body not in self._body_reads:
                         self._body_reads[body] = _body_reads(body)
                     pending += self._body_reads[body]
 
-    def _define(self, node: _Function | ast.ClassDef, job_processes: list[_Function]) -> None:
-        self.job_processes.setdefault(node.name, []).extend(job_processes)
+    def _define(self, node: _Function | ast.ClassDef, bodies: list[_Function]) -> None:
+        self.bodies.setdefault(node.name, []).extend(bodies)
         self._assign(node.name)
         if node.name in self._followed:
             self._followed.clear()
@@ -165,7 +165,7 @@ class _Flow:
         inner.block(node.body)
         for name in inner.reads:
             self._read(name)
-        self._define(node, [body for job_processes in inner.job_processes.values() for body in job_processes])
+        self._define(node, [body for bodies in inner.bodies.values() for body in bodies])
 
     def _visit(self, node: ast.AST) -> None:
         match node:

@@ -42,11 +42,11 @@ def can_change(kind: type) -> bool:
 
 
 def nodes_among(numbered: Iterable[tuple[int, Any]]) -> Table:
-    verdicts: dict[type, bool] = {}
+    is_a_node: dict[type, bool] = {}
     table = {}
     for number, value in numbered:
-        if (is_node := verdicts.get(kind := type(value))) is None:
-            is_node = verdicts[kind] = can_change(kind)
+        if (is_node := is_a_node.get(kind := type(value))) is None:
+            is_node = is_a_node[kind] = can_change(kind)
         if is_node:
             table[number] = value
     return table

@@ -20,12 +20,12 @@ def judge(snapshot: Snapshot, limits: Limits, hang_timeout: float | None = None)
     """Returns the diagnosis of a slow exit, a slow start, a deadlock or a stall, or None if the run is not hung."""
     active = snapshot.active
     if all(core.stage == c.Stage.DONE for core in active):
-        verdict = _slow_exit(active, min(limits.exit, hang_timeout or limits.exit))
+        hang = _slow_exit(active, min(limits.exit, hang_timeout or limits.exit))
     elif any(core.stage < c.Stage.RUNNING for core in active):
-        verdict = _slow_start(snapshot, limits, hang_timeout)
+        hang = _slow_start(snapshot, limits, hang_timeout)
     else:
-        verdict = _deadlock(snapshot, limits, hang_timeout) or _stall(snapshot, limits, hang_timeout)
-    return verdict and replace(verdict, details=grouped_stacks(active))
+        hang = _deadlock(snapshot, limits, hang_timeout) or _stall(snapshot, limits, hang_timeout)
+    return hang and replace(hang, details=grouped_stacks(active))
 
 
 def grouped_stacks(cores: Iterable[CoreStatus]) -> str:

@@ -36,25 +36,25 @@ class AlarmClock:
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._verdict: Diagnosis | None = None
+        self._hang: Diagnosis | None = None
         self._rings_from = 0.0
 
-    def update(self, now: float, verdict: Diagnosis | None) -> Alarm | None:
+    def update(self, now: float, hang: Diagnosis | None) -> Alarm | None:
         """Takes the present hang diagnosis, and returns the alarm. None clears the alarm, and a snooze with it."""
-        if self._verdict is None:
+        if self._hang is None:
             self._rings_from = now
-        self._verdict = verdict
+        self._hang = hang
         return self.state(now)
 
     def snooze(self, now: float) -> None:
         self._rings_from = now + self._patience
 
     def state(self, now: float) -> Alarm | None:
-        if self._verdict is None:
+        if self._hang is None:
             return None
         if now < self._rings_from:
-            return Alarm(self._verdict, self._rings_from - now, is_snoozed=True)
-        return Alarm(self._verdict, max(0.0, self._rings_from + self._patience - now))
+            return Alarm(self._hang, self._rings_from - now, is_snoozed=True)
+        return Alarm(self._hang, max(0.0, self._rings_from + self._patience - now))
 
 
 @dataclass
@@ -311,22 +311,22 @@ class Monitor:
         if self._most(c.PAUSED):
             self._alarms.update(self._elapsed, None)
             return None
-        verdict = judge(self.snapshot, self._limits, self._options.hang_timeout)
-        had_stacks, self._has_stacks = self._has_stacks, verdict is not None
-        if verdict and not had_stacks:
+        hang = judge(self.snapshot, self._limits, self._options.hang_timeout)
+        had_stacks, self._has_stacks = self._has_stacks, hang is not None
+        if hang and not had_stacks:
             # A dump by signal can crash a process that is running Python, so it waits until a hang is certain.
             self._decision.wants = "stacks"
             return None
-        if verdict and not self._report.has_job:
+        if hang and not self._report.has_job:
             late = min(self.snapshot.job_processes, key=lambda job_process: job_process.pid)
             cause = failures.from_stuck_import(self._job.backend, late.stack, self._elapsed)
             return Ending("hung", cause if late.host is None else cause.on_host(late.host))
-        if verdict and verdict.code == "exit-stall":
+        if hang and hang.code == "exit-stall":
             if self._most(c.UNFINISHED):
-                message = verdict.headline + " One of its threads was still writing a file, which is now cut short."
-                message += verdict.message.removeprefix(verdict.headline)
-                return Ending("failed", replace(verdict, message=message, fix="join that thread in the cell."))
-            self._tell(e.Warned(verdict))
+                message = hang.headline + " One of its threads was still writing a file, which is now cut short."
+                message += hang.message.removeprefix(hang.headline)
+                return Ending("failed", replace(hang, message=message, fix="join that thread in the cell."))
+            self._tell(e.Warned(hang))
             if (
                 all(job_process.stage == c.Stage.DONE for job_process in self.snapshot.job_processes)
                 or self._job.mode == "cores"
@@ -334,7 +334,7 @@ class Monitor:
                 return self._finished()
             self._decision.wants = "cores ended"  # the cell goes on after its spawn, once they are gone
             return None
-        alarm = self._alarms.update(self._elapsed, verdict)
+        alarm = self._alarms.update(self._elapsed, hang)
         if alarm is None:
             return None
         self.builder.note_hang()

@@ -88,7 +88,7 @@ class SnapshotBuilder:
             case e.LookedAhead():
                 compiling = history.slot[c.COMPILE_NS] / self.layout.threads / 1e9
                 self._forecast.update(self._now - compiling - self._spending.hung, event.loop_progress)
-            case e.LastWords():
+            case e.EndingItself():
                 history.last_words = event.site
             case e.RamUsed():
                 history.peak_ram = max(history.peak_ram, event.size)

@@ -3,16 +3,17 @@
 import json
 
 import pytest
+from harness import SEND_METRICS
 
 TRAINING = """%%tpu_train {flags}
 model = tpu.replicate(nn.Linear(1, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for epoch in tpu.epochs(4, model=model):
-    if (tpu.attempt, epoch) == {crash}: time.sleep(0.6); os._exit(1)
+    if (tpu.attempt, epoch) == {crash}: SEND_METRICS; os._exit(1)
     model.bias.sum().backward()
     tpu.step(optimizer)
     {log}
-"""
+""".replace("SEND_METRICS", SEND_METRICS)
 
 
 def scalars(folder):

@@ -88,20 +88,18 @@ total = (batch[0].sum(1) * batch[1]).sum().item()
 
 
 def test_bad_input(kernel):
-    said = kernel.refusals(
+    kernel.assert_refused(
         "",
-        "tpu.loader([], 1)",
-        "tpu.loader(range(3), 2, drop_last=True)",
-        "tpu.loader(range(3), 1, steps=0)",
-        "tpu.loader(range(3), 1, True, sampler=[0])",
-        "tpu.loader(range(3), 1, sampler=iter([0]))",
-        "tpu.loader(iter([0]), 1, True)",
-        "list(tpu.loader(iter([]), 1))",
-        "tpu.loader(DataLoader([0]), 1)",
-        "tpu.loader(DataLoader(range(9), 3))",
-        "tpu.loader(range(3), 1, input_sharding=1)",
+        {
+            "tpu.loader([], 1)": "is empty",
+            "tpu.loader(range(3), 2, drop_last=True)": "3 samples make no batch",
+            "tpu.loader(range(3), 1, steps=0)": "`steps` are",
+            "tpu.loader(range(3), 1, True, sampler=[0])": "leave out `shuffle`",
+            "tpu.loader(range(3), 1, sampler=iter([0]))": "needs `steps=`",
+            "tpu.loader(iter([0]), 1, True)": "its own order",
+            "list(tpu.loader(iter([]), 1))": "no sample",
+            "tpu.loader(DataLoader([0]), 1)": "set them there",
+            "tpu.loader(DataLoader(range(9), 3))": "a multiple of 2",
+            "tpu.loader(range(3), 1, input_sharding=1)": "--mode spmd",
+        },
     )
-    assert said == [
-        *("is empty", "3 samples make no batch", "`steps` are", "leave out `shuffle`", "needs `steps=`"),
-        *("its own order", "no sample", "set them there", "a multiple of 2", "--mode spmd"),
-    ]

@@ -52,21 +52,19 @@ names, doubled = tpu.predict(lambda batch: (batch[0], batch[1] * 2), pairs, 2, n
 
 
 def test_bad_input(kernel):
-    said = kernel.refusals(
+    kernel.assert_refused(
         "data = torch.ones(6, 1)",
-        "tpu.predict(abs, [], 2)",
-        "tpu.predict(abs, data, 0)",
-        "tpu.predict(data, abs, 2)",
-        "tpu.predict(abs, DataLoader(data), 2)",
-        "tpu.predict(abs, data, 2, shuffle=True)",
-        "tpu.predict(nn.Linear(1, 1), data, 2)",
-        "tpu.predict(torch.sum, data, 2)",
-        "tpu.predict(lambda x: x.expand(2, 1 + tpu.rank), data, 2)",
+        {
+            "tpu.predict(abs, [], 2)": "is empty",
+            "tpu.predict(abs, data, 0)": "not 0",
+            "tpu.predict(data, abs, 2)": "a model or a function",
+            "tpu.predict(abs, DataLoader(data), 2)": "its `.dataset`",
+            "tpu.predict(abs, data, 2, shuffle=True)": "Leave out `shuffle`",
+            "tpu.predict(nn.Linear(1, 1), data, 2)": "tpu.replicate",
+            "tpu.predict(torch.sum, data, 2)": "one row for each",
+            "tpu.predict(lambda x: x.expand(2, 1 + tpu.rank), data, 2)": "shapes [1] and [2]",
+        },
     )
-    assert said == [
-        *("is empty", "not 0", "a model or a function", "its `.dataset`", "Leave out `shuffle`", "tpu.replicate"),
-        *("one row for each", "shapes [1] and [2]"),
-    ]
 
 
 @pytest.mark.parametrize("stray", [0, 1])
@@ -92,8 +90,10 @@ found = tpu.predict(lambda batch: (net(batch[0]) + net(batch[0].flip(-1))) / 2, 
 
 def test_an_input_that_would_be_dropped_is_refused_with_the_function_to_write(kernel):
     setup = "class Bert(nn.Module):\n    def forward(self, ids, mask=None): return ids\nids = torch.ones(4, 3)"
-    assert kernel.refusals(
+    kernel.assert_refused(
         setup,
-        "tpu.predict(Bert(), TensorDataset(ids, ids, ids[:, 0]), 2)",
-        "tpu.predict(Bert(), TensorDataset(ids, ids[:, 0]), 2)",
-    ) == ["lambda batch: model(batch[0], mask=batch[1])", "no error"]
+        {
+            "tpu.predict(Bert(), TensorDataset(ids, ids, ids[:, 0]), 2)": "batch: model(batch[0], mask=batch[1])",
+            "tpu.predict(Bert(), TensorDataset(ids, ids[:, 0]), 2)": "no error",
+        },
+    )

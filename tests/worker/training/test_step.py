@@ -54,14 +54,15 @@ def test_it_equals_a_cpu_step_on_the_joined_batch(kernel, kind, clip):
 
 
 def test_bad_input(kernel):
-    said = kernel.refusals(
+    kernel.assert_refused(
         "model = tpu.replicate(nn.Linear(1, 1))\noptimizer = torch.optim.SGD(model.parameters(), 0.1)",
-        "tpu.step(model)",
-        "tpu.step(optimizer, clip=-1)",
-        "tpu.step(optimizer)",
-        "tpu.step(torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1))",
+        {
+            "tpu.step(model)": "takes an optimizer",
+            "tpu.step(optimizer, clip=-1)": "largest norm",
+            "tpu.step(optimizer)": "Call loss.backward() first",
+            "tpu.step(torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1))": "are on the CPU",
+        },
     )
-    assert said == ["takes an optimizer", "largest norm", "Call loss.backward() first", "are on the CPU"]
 
 
 @pytest.mark.parametrize("flags", ["", "--seed 1 --seed-per-core", "--seed-per-core"])

@@ -15,7 +15,7 @@ from typing import Any
 # A host's own copy of one of these goes first.
 _DEPENDENCIES = ("cloudpickle", "packaging", "psutil", "wrapt")
 # A killed actor removes nothing. This waits for the end of its pipe, as a process that is no child of the actor's.
-_JANITOR = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'
+_CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'
 
 
 @functools.cache
@@ -44,14 +44,14 @@ def actor_class() -> type:
         def boot(self, code: bytes) -> None:
             folder = tempfile.mkdtemp(prefix="tpu-pod-")
             quiet = subprocess.DEVNULL
-            self._janitor = subprocess.Popen(
-                ["sh", "-c", _JANITOR, folder],
+            self._cleaner = subprocess.Popen(
+                ["sh", "-c", _CLEANER, folder],
                 stdin=subprocess.PIPE,
                 stdout=quiet,
                 stderr=quiet,
                 start_new_session=True,
             )
-            self._janitor.wait()
+            self._cleaner.wait()
             zipfile.ZipFile(io.BytesIO(code)).extractall(folder)
             sys.path[:] = [os.path.join(folder, "own"), *sys.path, os.path.join(folder, "site-packages")]
             self._agent = importlib.import_module("tpu_magic.hosts.ray.host_agent").HostAgent(folder)

@@ -39,7 +39,7 @@ def own_entries(path: Iterable[str]) -> list[str]:
     ]
 
 
-def editable_packages() -> list[str]:
+def package_parents() -> list[str]:
     """Returns the folders that hold the imported packages, since an editable one may not be on the import path."""
     files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if "." not in name and module)
     packages = (os.path.dirname(file) for file in files if isinstance(file, str) and file.endswith("/__init__.py"))

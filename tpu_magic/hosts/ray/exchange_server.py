@@ -111,28 +111,28 @@ class ExchangeServer:
 
     def __init__(self, path: str, host: int, peers: Sequence[Any]) -> None:
         self.path, self._host, self._peers = path, host, peers
-        self._launches: dict[str, ExchangeState] = {}
-        office = self
+        self._states: dict[str, ExchangeState] = {}
+        exchange_server = self
 
-        class Clerk(socketserver.StreamRequestHandler):
+        class Handler(socketserver.StreamRequestHandler):
             """Answers one question."""
 
             def handle(self) -> None:
                 with contextlib.suppress(Closed, EOFError, OSError):  # its core has been ended
-                    self.wfile.write(pickle.dumps(office.answer(*pickle.load(self.rfile))))
+                    self.wfile.write(pickle.dumps(exchange_server.answer(*pickle.load(self.rfile))))
 
-        server = socketserver.ThreadingUnixStreamServer(path, Clerk, bind_and_activate=False)
+        server = socketserver.ThreadingUnixStreamServer(path, Handler, bind_and_activate=False)
         server.daemon_threads, server.request_queue_size = True, 1024
         server.server_bind()
         server.server_activate()
         threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
 
-    def open(self, launch: str) -> ExchangeState:
+    def open(self, job_name: str) -> ExchangeState:
         """Makes the state for one start of a job. Every host does this before any core gets a cell."""
 
         def call(host: int, method: str, *args: Any) -> Callable[[], Any]:
             reference = self._peers[host].call.remote(
-                pickle.dumps(("exchange_server", "answer", (launch, method, args)))
+                pickle.dumps(("exchange_server", "answer", (job_name, method, args)))
             )
 
             def value() -> Any:
@@ -143,14 +143,14 @@ class ExchangeServer:
 
             return value
 
-        self._launches[launch] = ExchangeState(self._host, call)
-        return self._launches[launch]
+        self._states[job_name] = ExchangeState(self._host, call)
+        return self._states[job_name]
 
-    def answer(self, launch: str, method: str, args: Sequence[Any]) -> Any:
-        if not (exchange_state := self._launches.get(launch)):
+    def answer(self, job_name: str, method: str, args: Sequence[Any]) -> Any:
+        if not (exchange_state := self._states.get(job_name)):
             raise Closed
         return getattr(exchange_state, method)(*args)
 
-    def close(self, launch: str) -> None:
-        if exchange_state := self._launches.pop(launch, None):
+    def close(self, job_name: str) -> None:
+        if exchange_state := self._states.pop(job_name, None):
             exchange_state.close()

@@ -21,7 +21,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import SetupError
 from tpu_magic.hosts.host import Host, Inspection
 from tpu_magic.hosts.local.launcher_client import import_path
-from tpu_magic.hosts.ray.code_upload import editable_packages, own_entries, travelling_variables
+from tpu_magic.hosts.ray.code_upload import own_entries, package_parents, travelling_variables
 from tpu_magic.hosts.ray.host_agent import Machine
 from tpu_magic.hosts.ray.merge_reports import blank, without_news
 from tpu_magic.hosts.ray.slices import PodRequest
@@ -169,7 +169,7 @@ class RayHost:
 
     def release(self) -> None:
         with contextlib.suppress(DriverLost):
-            end = time.monotonic() + Limits.farewell
+            end = time.monotonic() + Limits.exit_hooks
             for method in ("close", "release"):
                 with contextlib.suppress(KeyError):  # it has never had hosts
                     self._driver.call(self._link, method, (), gives_up=lambda: time.monotonic() > end)
@@ -291,4 +291,4 @@ class RayHost:
 
 
 def _own_path(path: Sequence[str]) -> list[str]:
-    return own_entries([*path, *editable_packages()])
+    return own_entries([*path, *package_parents()])

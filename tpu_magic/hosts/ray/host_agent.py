@@ -83,7 +83,7 @@ class SlotAgent:
         self._shared, self._exchange_state = shared, None
         job = replace(self.own(job), directory=self._here(job.directory), path=self._import_path(job.path))
         if job.pod:
-            self._exchange_state = self._exchange_server.open(job.pod.launch)
+            self._exchange_state = self._exchange_server.open(job.pod.job_name)
             job = replace(
                 job, pod=replace(job.pod, exchange_socket=self._exchange_server.path, host_files=self._host_files)
             )
@@ -125,7 +125,7 @@ class SlotAgent:
         report: Report = getattr(self.host, method)(*given, **keywords)
         if method == "stop":
             self.has_job = False
-            self._exchange_server.close(self._job.pod.launch if self._job.pod else "")
+            self._exchange_server.close(self._job.pod.job_name if self._job.pod else "")
         # Each machine has its own clock, so all count from the start of their job or cell.
         origin, sharing = report.launched_ns - 1, self._exchange_state.sharing if self._exchange_state else []
         for slot in report.slots:

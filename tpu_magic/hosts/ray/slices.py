@@ -73,7 +73,8 @@ def candidates(nodes: Sequence[Node], pod_request: PodRequest) -> list[list[Node
         anywhere = [node for node in nodes if node.resources.get("CPU")]
         groups = [group for group in (*slices.values(), anywhere) if len(group) >= (pod_request.hosts or 1)]
         if not groups:
-            message = f"The pod needs {counted(pod_request.hosts or 1, 'host')}, and the cluster has {len(anywhere)} with a CPU."
+            wanted = counted(pod_request.hosts or 1, "host")
+            message = f"The pod needs {wanted}, and the cluster has {len(anywhere)} with a CPU."
             raise SetupError(finding("host-lost", message, fix="add nodes to the cluster, or ask for fewer --hosts."))
         return [group[: pod_request.hosts] for group in groups]
     if not slices:

@@ -174,6 +174,6 @@ class KeptCoresManager:
         cores, self.cores, self._loss, self._has_told = self.cores, None, None, False
         if cores and cores.group.state != "stopped":
             try:
-                cores.group.host.dismiss(0 if cores.death() else cores.group.job.limits.farewell)
+                cores.group.host.dismiss(0 if cores.death() else cores.group.job.limits.exit_hooks)
             finally:
                 cores.group.stop()

@@ -135,7 +135,7 @@ class TrackerForwarder:
     ) -> None:
         self._run, self._remote, self._namespace, self._mask = run, remote, namespace, mask
         self.notices: deque[str] = deque()
-        self._couriers: dict[str, _TrackerThread] = {}
+        self._threads: dict[str, _TrackerThread] = {}
         self._names: list[str] = []
         self._open: dict[str, Tracker] = {}
         self._sent: set[str] = set()
@@ -143,9 +143,9 @@ class TrackerForwarder:
         self._offset = 0
 
     def _thread(self, recipient: str) -> _TrackerThread:
-        if recipient not in self._couriers:
-            self._couriers[recipient] = _TrackerThread(recipient, self.notices)
-        return self._couriers[recipient]
+        if recipient not in self._threads:
+            self._threads[recipient] = _TrackerThread(recipient, self.notices)
+        return self._threads[recipient]
 
     def open(self, names: list[str], *, is_an_item: bool) -> None:
         def open_one(name: str) -> None:
@@ -193,5 +193,5 @@ class TrackerForwarder:
     def close(self, has_waited_enough: Callable[[], bool]) -> None:
         for name in self._names:
             self._thread(name).add(lambda name: self._open[name].close(self._run.status), name)
-        for thread in self._couriers.values():
+        for thread in self._threads.values():
             thread.close(has_waited_enough)

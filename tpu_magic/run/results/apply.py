@@ -55,8 +55,10 @@ class ResultApplier:
         if not is_clean or (run.status == "stopped" and not collector.has_all):
             if collector.is_from_an_earlier_attempt:
                 self._facts.append("An earlier attempt got further than the last, so its results are kept.")
-            self._facts += rescue_facts(run.id, results)
-            self.can_keep_weights = results.manifest.has_model
+            # A resume that is refused before any step has only untrained weights, which nobody should be offered.
+            if results.manifest.step or not (run.diagnosis and run.diagnosis.code == "resume-changed"):
+                self._facts += rescue_facts(run.id, results)
+                self.can_keep_weights = results.manifest.has_model
         elif not cell.results.only_in_a_rescue:
             results.shares_globals = cell.results.names is None
             applied = self._put_into_the_notebook(results)

@@ -110,7 +110,8 @@ def rescue_facts(run_id: str, results: Results) -> list[str]:
         source = f"The last checkpoint, from step {manifest.step:,}, has"
     else:
         sender = "the cell" if manifest.core is None else f"core {manifest.core}"
-        source = f"Rescued from {sender}, {'during the step after' if manifest.is_mid_step else 'at'} step {manifest.step:,}:"
+        when = "during the step after" if manifest.is_mid_step else "at"
+        source = f"Rescued from {sender}, {when} step {manifest.step:,}:"
     rest = "" if manifest.is_complete else " There was no time for the rest."
     facts = [f"{source} {names}.{rest} Your variables are unchanged; to take these: {restore_command(run_id)}."]
     return facts + lost_facts(results, Applied()) if manifest.lost_matters else facts

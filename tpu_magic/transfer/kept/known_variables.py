@@ -128,7 +128,7 @@ class Update:
         self._digests, self._keys = Digests(), known_variables.keys_by_id()
         # By key: the patch that it needs, if any, and for each of its parts, the keys in that.
         self._compared: dict[int, tuple[PartUpdate | None, dict[Any, list[int]]]] = {}
-        self._verdicts: dict[str, bool] = {}
+        self._is_newer: dict[str, bool] = {}
         # The cores' variables that stay and that the cell may use, and by key, the objects, each with a variable.
         self.reached: set[str] = set()
         self.objects: dict[int, str] = {}
@@ -241,9 +241,9 @@ class Update:
 
     def is_newer(self, name: str) -> bool:
         """Says whether the notebook's value has to be sent."""
-        if name not in self._verdicts:
-            self._verdicts[name] = self.is_replaced(name) or self._is_changed_and_sent(name)
-        return self._verdicts[name]
+        if name not in self._is_newer:
+            self._is_newer[name] = self.is_replaced(name) or self._is_changed_and_sent(name)
+        return self._is_newer[name]
 
     def _is_changed_and_sent(self, name: str) -> bool:
         if name not in self._variables or name in self._hidden:
@@ -271,8 +271,8 @@ class Update:
         if name in self.known_variables and name not in self.reached:
             self.reached.add(name)
             known = self.known_variables[name]
-            self.pending += sorted(lead for lead in known.referenced if isinstance(lead, str))
-            self._reach((lead for lead in known.referenced if isinstance(lead, int)), name)
+            self.pending += sorted(one for one in known.referenced if isinstance(one, str))
+            self._reach((one for one in known.referenced if isinstance(one, int)), name)
             if known.sync_state == "alike" and name in self._variables and type(self._variables[name]) not in ATOMS:
                 self._reach(self.keys_in(self._variables[name]), name)
         return False

@@ -186,7 +186,7 @@ class ResultPickler(CpuPickler):
 
     def _trouble_with(self, value: Any, most: float = _LARGEST_HELPER) -> str:
         try:
-            _Trial(PickleTarget(most), self._context).dump(value)
+            _TestPickler(PickleTarget(most), self._context).dump(value)
         except Exception as error:  # whatever the object's own methods raise
             return f"cannot be pickled: {error}"
         return ""
@@ -330,7 +330,7 @@ class ResultPickler(CpuPickler):
         return clean
 
 
-class _Trial(CpuPickler):
+class _TestPickler(CpuPickler):
     """Tests whether a value can be pickled, apart from its tensors and layers and what the notebook has anyway."""
 
     def __init__(self, target: PickleTarget, context: Context) -> None:

@@ -95,10 +95,10 @@ class Epochs:
         while self._is_wanted(done) and not core.slot[c.OUT_OF_TIME]:
             core.scalars.take_logged()
             core.epochs = (done, self._count, self._stop_after < math.inf)
-            series.parting_words = _BROKE_OUT if self._best else None
+            series.note_if_left_early = _BROKE_OUT if self._best else None
             with series.lent_to("tpu.epochs"):
                 yield done
-            series.parting_words = None
+            series.note_if_left_early = None
             self._end_epoch(done)
             done += 1
         if self._is_wanted(done):

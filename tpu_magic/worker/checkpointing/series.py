@@ -53,7 +53,7 @@ class Series:
         # With `trainable_only`: by keyword, the weights that have been frozen in each checkpoint so far.
         self.frozen: dict[str, set[str]] | None = None
         # A notice for the end of the series.
-        self.parting_words: str | None = None
+        self.note_if_left_early: str | None = None
 
     @property
     def name(self) -> int | str:
@@ -146,7 +146,7 @@ class Series:
 
     def close(self) -> None:
         """Gives the notices that are due at the end of the series or of the core's code."""
-        core, words, self.parting_words = self._core, self.parting_words, None
+        core, words, self.note_if_left_early = self._core, self.note_if_left_early, None
         if words and not core.slot[c.OUT_OF_TIME]:
             core.notify(words)
         if self._resumed_at and core.slot[c.STEPS] == self._steps_then and core.rank == 0:

@@ -196,7 +196,7 @@ def note_sudden_ends() -> None:
     def noting(hits_us: Callable[..., bool], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):  # whatever goes wrong, the call itself must happen
             if local_cores() and current().slot[c.PID] == os.getpid() and hits_us(*args):
-                current().emit(e.LastWords(current().caller()))
+                current().emit(e.EndingItself(current().caller()))
         return call(*args, **kwargs)
 
     wrap("os:_exit", functools.partial(noting, lambda *_: True), OPTIONAL)

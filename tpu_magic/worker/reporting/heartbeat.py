@@ -38,7 +38,7 @@ def start_heartbeat(core: Core, *duties: Callable[[], None]) -> None:
         "counting compiles": _Compiles().update,
         "counting graphs": _GraphCounter().update,
         "reading stacks": _Stacks().update,
-        "following the kernel's orders": follow_commands,
+        "following the kernel's commands": follow_commands,
         "watching leftover threads": WritingThreads().update,
     }
     _repeat(core, _BEAT, {**always, **quick}, always)
@@ -53,7 +53,7 @@ def _repeat(core: Core, interval: float, chores: _Chores, when_idle: _Chores) ->
                 with core.fault_guard.surviving(activity):  # the watchdog would misread one that had stopped
                     chore()
 
-    threading.Thread(target=loop, name="tpu_magic-agent", daemon=True).start()
+    threading.Thread(target=loop, name="tpu_magic-heartbeat", daemon=True).start()
 
 
 def _beat() -> None:

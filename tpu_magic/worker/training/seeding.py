@@ -48,18 +48,18 @@ def _mixed(*numbers: int) -> int:
     return hash(numbers) % 2**32
 
 
-def seed_at_the_start(core: Core, body: Core | None = None) -> None:
+def seed_at_the_start(core: Core, job_process: Core | None = None) -> None:
     """Seeds a core before its code runs.
 
-    `body` is the job process, if the cell has spawned this core, and may have set a seed before.
+    `job_process` is the job process, if the cell has spawned this core, and may have set a seed before.
     """
     cell, kept_update = core.cell, core.cell.kept_update
-    if body and (last := body.state(Seeds).last) is not None:
+    if job_process and (last := job_process.state(Seeds).last) is not None:
         core.state(Seeds).last, core.state(Seeds).count = last, 1
     elif (
         kept_update
         and not (kept_update.process_changes.is_reseeded or cell.seed is not None or cell.seeds_each_core)
-        and not body
+        and not job_process
     ):
         return  # kept cores go on with their own random numbers
     host, device = cell.seed, cell.device_seed if core.state(Seeds).last is None else core.state(Seeds).last

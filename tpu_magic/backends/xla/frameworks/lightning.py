@@ -72,13 +72,13 @@ def _fit(fit: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> N
     )
     call.arguments["ckpt_path"] = trainer_resume.newest() or call.arguments.get("ckpt_path")
     callback = sys.modules[fit.__module__.removesuffix(".trainer.trainer")].Callback
-    trainer.callbacks.insert(0, follower := type("tpu_magic", (_Callback, callback), {})(trainer_resume))
+    trainer.callbacks.insert(0, callback := type("tpu_magic", (_Callback, callback), {})(trainer_resume))
     try:
         with core.scalars.accumulating(trainer.accumulate_grad_batches):
             fit(*call.args, **call.kwargs)
             core.runtime.sync()
     finally:
-        trainer.callbacks.remove(follower)
+        trainer.callbacks.remove(callback)
     trainer_resume.close()
 
 
