@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from tpu_magic.errors import BadUsage
 from tpu_magic.hosts.ray.host import RayHost
-from tpu_magic.hosts.ray.install import bring_to_one_build, check_alike, plan_alike, tell_by_host
+from tpu_magic.hosts.ray.install import bring_to_one_build, check_alike, plan_alike
 from tpu_magic.hosts.ray.slices import PodRequest
 from tpu_magic.machine.interrupts import interrupts_deferred
 from tpu_magic.machine.layout import choose_device, layout_for, layout_of
 from tpu_magic.options import SetupOptions
 from tpu_magic.run.session import Session
+from tpu_magic.setup.review import NEEDS_THE_KEPT_CORES, Proposal, review
 from tpu_magic.units import counted
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.text import listed
@@ -24,7 +25,7 @@ def set_up_pod(session: Session, options: SetupOptions, checklist: Checklist) ->
     is_same = pod is not None and pod.pod_request == pod_request and pod.is_whole()
     if not is_same and not options.dry_run:
         if session.kept_cores.living({}):
-            raise BadUsage("this setup needs the cores that --keep has kept. End them with `%tpu_reset` first.")
+            raise BadUsage(NEEDS_THE_KEPT_CORES)
         session.is_set_up, session.setup_options = False, options
         session.move_to(None)
     with contextlib.ExitStack() as unless_taken:
@@ -63,23 +64,12 @@ def _take(session: Session, pod: RayHost, options: SetupOptions, checklist: Chec
     layout = layout_for(all_cores, options.cores)
     addresses = listed([machine.address for machine in machines], 8)
     checklist.say(f"Using {layout}. The {counted(len(machines), 'host')} in order: {addresses}.")
-    plans = plan_alike(profile, options, machines, tpu=tpu)
-    tell_by_host([plan.notes for plan in plans], checklist.say)
-    for note in profile.environment_notes(
-        {name: os.environ[name] for name in pod.variables() & os.environ.keys()}, all_cores
-    ):
-        checklist.say(note)
-    changes_packages = any(plan.changes_packages for plan in plans)
-    if options.dry_run:
-        steps = [plan.steps(machine.inspection.installed) for plan, machine in zip(plans, machines, strict=True)]
-        tell_by_host([[problem.message for problem in plan.problems] for plan in plans], checklist.say)
-        tell_by_host(steps, checklist.say)
-        checklist.say("Dry run: " + ("nothing was changed." if changes_packages else "nothing to do."))
-        return False
-    if kept := session.kept_cores.living({}):
-        if (layout, profile) != (session.layout, session.profile) or (changes_packages and not options.no_install):
-            raise BadUsage("this setup needs the cores that --keep has kept. End them with `%tpu_reset` first.")
-        checklist.passed(kept.holdings(kept.group.report))
+    installed, plans = (
+        [machine.inspection.installed for machine in machines],
+        plan_alike(profile, options, machines, tpu=tpu),
+    )
+    variables = {name: os.environ[name] for name in pod.variables() & os.environ.keys()}
+    if not review(Proposal(pod, profile, all_cores, layout, installed, plans, variables), session, options, checklist):
         return False
     session.use(profile)
     session.adopt(options, all_cores, layout, chips)

@@ -16,6 +16,7 @@ from tpu_magic.machine.layout import choose_device, layout_for
 from tpu_magic.options import SetupOptions
 from tpu_magic.run.probe import stages
 from tpu_magic.run.session import Session
+from tpu_magic.setup.review import Proposal, review
 from tpu_magic.views.checklist import Checklist
 from tpu_magic.views.history import headline
 
@@ -54,19 +55,9 @@ class Setup:
         why = " There is no TPU here, so runs are rehearsals." if all_cores.virtual and options.device == "auto" else ""
         self._checklist.say(f"Using {layout}.{why}")
         plan = self._plan(installed)
-        for note in (*plan.notes, *profile.environment_notes(os.environ, all_cores)):
-            self._checklist.say(note)
-        if options.dry_run:
-            for line in (*(problem.message for problem in plan.problems), *plan.steps(installed)):
-                self._checklist.say(line)
-            return self._checklist.say(
-                "Dry run: " + ("nothing was changed." if plan.changes_packages else "nothing to do.")
-            )
-        if kept := session.kept_cores.living({}):
-            is_another = (layout, profile, None) != (session.layout, session.profile, session.pod)
-            if is_another or (plan.changes_packages and not options.no_install):
-                raise BadUsage("this setup needs the cores that --keep has kept. End them with `%tpu_reset` first.")
-            return self._checklist.passed(kept.holdings(kept.group.report))
+        proposal = Proposal(session.local, profile, all_cores, layout, [installed], [plan], os.environ)
+        if not review(proposal, session, options, self._checklist):
+            return
         if options.no_install and plan.is_essential and session.is_set_up and profile is not session.profile:
             raise SetupError(plan.problems[0])  # and the backend that works stays
         session.move_to(None)

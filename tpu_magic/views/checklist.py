@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from tpu_magic.units import duration
+from tpu_magic.units import core_list, duration
 from tpu_magic.views import html as h
 
 _COLOURS = {"✓": h.GREEN, "✗": h.RED, "!": h.AMBER, "•": h.GREY}
@@ -90,3 +90,13 @@ class NotebookChecklist(Checklist):
         html = h.panel(f"<div>{''.join(rows)}</div>")
         self._show({"text/html": html, "text/plain": "\n".join(_line(*item) for item in items)}, raw=True)
         self._show = self._handle.update
+
+
+def tell_by_host(lines: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
+    """Says each line once, with the hosts that it is about."""
+    hosts: dict[str, list[int]] = {}
+    for host, own in enumerate(lines):
+        for line in own:
+            hosts.setdefault(line, []).append(host)
+    for line, found in hosts.items():
+        say(f"{core_list(found, 'host').capitalize()}: {line}")

@@ -13,7 +13,7 @@ from tpu_magic.install.plan import Plan, release
 from tpu_magic.options import SetupOptions
 from tpu_magic.protocol.job import Layout
 from tpu_magic.units import core_list, counted
-from tpu_magic.views.checklist import Checklist
+from tpu_magic.views.checklist import Checklist, tell_by_host
 
 
 def chips_of(machine: Machine) -> str:
@@ -60,16 +60,6 @@ def plan_alike(profile: Profile, options: SetupOptions, machines: Sequence[Machi
             listed = ", ".join(f"{name} {version}" for name, version in others.items())
             plan.problems.append(finding("version-mismatch", f"Another host has {listed}."))
     return plans
-
-
-def tell_by_host(lines: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
-    """Says each line once, with the hosts that it is about."""
-    hosts: dict[str, list[int]] = {}
-    for host, own in enumerate(lines):
-        for line in own:
-            hosts.setdefault(line, []).append(host)
-    for line, found in hosts.items():
-        say(f"{core_list(found, 'host').capitalize()}: {line}")
 
 
 def bring_to_one_build(
