@@ -6,9 +6,10 @@ import functools
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import psutil
-from kernels import MARK, Kernels, whole_cell
+from kernels import MARK, Kernels
 from measuring import compare, less, ratio, show
 
 GIB = 2**30
@@ -65,7 +66,7 @@ class Data:
     def _start_with(self, name: str) -> float:
         return self._kernels.until_written(self._ours, f"%%tpu_train --mode cores --cores 2\nlen({name})\n{MARK}")
 
-    def first_sending(self) -> None:
+    def sending(self) -> None:
         def with_new(make: str) -> float:
             self._ours.run(f"data = None\ndata = {make}")
             return self._start_with("data")
@@ -81,23 +82,21 @@ class Data:
             ratio("extra time, of one copy's", less(with_data, without), one_copy)
         self._ours.run("del data")
 
-    def second_run(self) -> None:
-        """The whole run, with the look for changes before and after it."""
-        for make, gib in (("np.ones(2**27)", 1), ("torch.ones(2**28)", 1), ("np.ones(10 * 2**27)", 10)):
+    def input_ram(self) -> None:
+        """What the kernel and 8 cores that read an input have beside it, during the run and afterwards."""
+        reading = "%%tpu_train --mode cores\n{}.sum()\ntpu.gather(0)"
+
+        def at_rest() -> float:
+            return psutil.Process(self._ours.pid).memory_full_info().pss / GIB
+
+        for make in ("np.ones(2**27)", "torch.ones(2**28)"):
             print(f" {make}")
-            self._ours.run("small = np.ones(1)")
-            before = self._ram_after("%%tpu_train\nsmall.sum()\ntpu.gather(0)")
-            self._ours.run(f"data = {make}")
-            after = [self._ram_after("%%tpu_train\ndata.sum()\ntpu.gather(0)") for _ in range(2 if gib == 1 else 1)]
-            show("copies, with 8 cores reading", "", [(used - before) / gib for used in after])
-            with_data, without, one_copy = compare(
-                "s",
-                9 if gib == 1 else 3,
-                run_with_it=lambda: whole_cell(self._ours, "%%tpu_train --mode cores --cores 2\nlen(data);"),
-                run_without=lambda: whole_cell(self._ours, "%%tpu_train --mode cores --cores 2\nlen(small);"),
-                one_copy=self._one_copy,
-            )
-            ratio("extra time, of one copy's", less(with_data, without), one_copy)
+            self._ours.run(f"small, data = np.ones(1), {make}")
+            without, before = self._ram_after(reading.format("small")), at_rest()
+            show("extra during a run", "GiB", [self._ram_after(reading.format("data")) - without for _ in range(3)])
+            self._ours.run(reading.format("data"))
+            show("extra after it", "GiB", [at_rest() - before])
+            assert not [fd for fd in Path(f"/proc/{self._ours.pid}/fd").iterdir() if "inputs" in str(fd.resolve())]
             self._ours.run("del data")
 
     def checkpoint(self) -> None:

@@ -80,8 +80,9 @@ def test_each_change_is_refused_and_named_and_each_harmless_edit_resumes(either,
     either.run(cell)
     for old, new, said in CHANGES if loop == "epochs" else CHANGES[::4]:
         either.run(NOTEBOOK.replace(old, new))
-        _, found = either.fail(cell.replace(old, new))
+        failed, found = either.fail(cell.replace(old, new))
         assert (found.code, steps(either)) == ("resume-changed", 0) and said in found.message, found.message
+        assert "--restore" not in failed.summary
         assert "--start-over" in found.fix and "--resume-anyway" in found.fix
     notebook = NOTEBOOK
     for old, new in HARMLESS:

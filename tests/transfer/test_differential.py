@@ -85,7 +85,8 @@ def test_a_sequence_on_kept_cores_leaves_no_difference_from_plain_python(keeper,
             elif kind == "kept":
                 run(f"{line}\n{written_and_run(draw, plain, count)}")
             else:
-                is_first, before = before is None, before or {name: plain[name] for name in NAMES if name in plain}
+                if is_first := before is None:
+                    before = {name: plain[name] for name in NAMES if name in plain}
                 run(f"{line}\n{written_and_run(draw, plain, count)}\n1 / 0", "error")
                 if is_first and keeper.last("bool(run.results.listed())") and draw(st.booleans()):
                     before = run("%tpu_runs --restore")

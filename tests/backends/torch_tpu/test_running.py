@@ -329,6 +329,16 @@ listings = spy._get_cache_stats.call_count
     assert on_the_device.value("hits > 0, listings") == (True, 2)
 
 
+def test_no_result_loads_torch_tpu_into_the_kernel(on_the_device):
+    on_the_device.run("""%%tpu_train --cores 1
+from torch_tpu._internal.device import _device_ops_backend as native
+class Wrapper:
+    def __init__(self, inner): self.inner = inner
+    def __getattr__(self, name): return getattr(self.inner, name)
+held, wrapped, count = (native, 1), Wrapper([1]), 2""")
+    assert on_the_device.value("count, 'torch_tpu._internal.device' in sys.modules") == (2, False)
+
+
 def test_when_operations_are_fused_values_are_read_only_at_the_end_of_a_step(new_kernel):
     kernel = new_kernel(TORCH_TPU_DEFER_AND_FUSE="1")
     kernel.run("%tpu_setup --device cpu --cores 1")

@@ -281,3 +281,10 @@ def test_a_value_that_comes_back_a_cell_late_is_followed_from_then_on(keeper):
     keeper.run("%%tpu_train\nlen(late)")
     keeper.fail("%%tpu_train\nlate.append(2); 1 / 0")
     assert on_cores(keeper, "late") == [1, 2] == keeper.value("late")
+
+
+def test_a_part_that_the_notebook_changes_by_its_own_name_stays_out_of_its_old_holder(keeper):
+    keeper.run("part = [1]; whole = {'k': part}")
+    keeper.fail("%%tpu_train --keep\nwhole.pop('k'); len(part); 1 / 0")
+    keeper.run("part.append(2)")
+    assert on_cores(keeper, "(whole, part)") == ({}, [1, 2])

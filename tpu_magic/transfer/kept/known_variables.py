@@ -55,6 +55,8 @@ class KnownVariables(dict[str, Variable]):
         # Of those: the parts that the notebook has written, and the objects that it may have written to.
         self.written: dict[int, set[Any]] = {}
         self.doubted: set[int] = set()
+        # Those of them that an ordinary cell has had within its reach.
+        self.visited: set[int] = set()
 
     def keys_by_id(self) -> dict[int, int]:
         """Returns each shared object's key by its id. An object with several keys goes by its lowest."""
@@ -90,6 +92,7 @@ class KnownVariables(dict[str, Variable]):
         self.digests = {key: digests for key, digests in self.digests.items() if key in living}
         self.ahead &= living
         self.doubted &= living
+        self.visited &= self.ahead
 
     def _digests_now(self, key: int, known: Mapping[int, int]) -> dict[Any, Any]:
         """Returns the present digests of an object's parts, if it holds other objects."""
@@ -200,7 +203,8 @@ class Update:
             return patch
         parts, relinked = parts_of(self.known_variables.objects.get(key)), {}
         for name, keys in inner.items():
-            if self._keys.get(id(parts[name])) in keys and self._compare(keys[0])[0]:
+            is_meant = is_tensor(parts[name]) or key in self.known_variables.visited
+            if is_meant and self._keys.get(id(parts[name])) in keys and self._compare(keys[0])[0]:
                 relinked[name] = parts[name]
         return (
             PartUpdate(key, {**relinked, **(patch.parts if patch else {})}, patch.removed if patch else [])

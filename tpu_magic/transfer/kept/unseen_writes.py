@@ -39,6 +39,7 @@ def note_writes(known_variables: KnownVariables, tree: ast.Module, variables: Ma
     trees, reached = _with_functions(tree, variables)
     for name in theirs & {node.id for code in trees for node in ast.walk(code) if isinstance(node, ast.Name)}:
         known_variables[name].is_mentioned = True
+    known_variables.visited.update(ahead[id(part)] for part in reached if id(part) in ahead)
     for code in trees if ahead else ():
         aliases = aliases_in(code)
         for write in writes_in(code):

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -131,6 +131,9 @@ def _refuse_if_of_one_core(value: Any) -> None:
         raise TypeError("it holds only one core's share")
     if tracker_attributes(kind):
         raise TypeError("it writes from a process that has ended")
+    module = value.__name__ if kind is ModuleType else value.__module__ if is_code(value) else kind.__module__
+    if str(module).partition(".")[0] == "torch_tpu":  # loading it would import that library into the kernel
+        raise TypeError("it belongs to the TPU's runtime")
 
 
 def takes_stand_ins(entry: Entry) -> bool:
@@ -268,7 +271,7 @@ class ResultPickler(CpuPickler):
         kind = type(value)
         if kind not in self._accepted:
             _refuse_if_of_one_core(value)
-            self._accepted.update(() if issubclass(kind, DistributedSampler) else [kind])
+            self._accepted.update(() if issubclass(kind, DistributedSampler) or is_code(value) else [kind])
         if kind.__name__ == "Figure" and kind.__module__ == "matplotlib.figure":  # or the notebook shows it again
             make, arguments, state, *_ = value.__reduce_ex__(5)
             return make, arguments, {**state, "_restore_to_pylab": False}
