@@ -1,4 +1,4 @@
-"""`tpu-magic`. Exit status: 0 fine, 1 a problem was found, 2 bad usage or unreadable input."""
+"""Implements the `tpu-magic` command. It exits with 0 if all is fine, 1 for a problem, and 2 for bad usage or input."""
 
 import argparse
 import contextlib
@@ -83,7 +83,7 @@ def _print_error(error: DiagnosedError) -> None:
 
 def _setup(parsed: argparse.Namespace) -> int:
     from tpu_magic.run.session import current_session
-    from tpu_magic.run.setup import Setup
+    from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
 
     Setup(current_session(), options_from(SetupOptions, parsed), Checklist()).run()
@@ -91,11 +91,10 @@ def _setup(parsed: argparse.Namespace) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.request import Notebook, check_sendable
-    from tpu_magic.run.runner import Runner
-    from tpu_magic.run.script import script_request
+    from tpu_magic.run.request import Notebook, check_sendable, script_request
+    from tpu_magic.run.runner import Frontend, Runner
     from tpu_magic.run.session import current_session
-    from tpu_magic.run.setup import Setup
+    from tpu_magic.setup.setup import Setup
     from tpu_magic.views.checklist import Checklist
     from tpu_magic.views.screen import PlainScreen
 
@@ -104,7 +103,7 @@ def _run(parsed: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # standard output is the script's
         options = SetupOptions(parsed.device, parsed.cores, no_install=True, ray=parsed.ray, hosts=parsed.hosts)
         Setup(current_session(), options, Checklist()).run()
-    runner = Runner(current_session(), request, lambda: PlainScreen("stderr"))
+    runner = Runner(current_session(), request, Frontend(request.notebook, lambda: PlainScreen("stderr")))
     try:
         runner.execute()
     except DiagnosedError as error:
@@ -114,7 +113,7 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _runs(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.past_runs import show_runs
+    from tpu_magic.run.reporting.past_runs import show_runs
 
     print(show_runs(parsed.ids, parsed.export, parsed.all, parsed.with_output)["text/plain"])
     return 0
@@ -143,8 +142,8 @@ def _check(parsed: argparse.Namespace) -> int:
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
-    from tpu_magic.run.doctor import examine
     from tpu_magic.run.session import Session
+    from tpu_magic.setup.doctor import examine
 
     if not parsed.root.is_dir():
         raise BadUsage(f"--root {parsed.root} is not a folder. Give one that holds sys/ and dev/.")

@@ -1,21 +1,20 @@
-"""`tpu-magic check`: the faults of a notebook."""
+"""Finds the faults of a notebook, for `tpu-magic check`."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_magic.check.call_graph import Reach
 from tpu_magic.check.cells import CodeCell, parse_code_cell
 from tpu_magic.check.code import CodeChecker
 from tpu_magic.check.files import source_of
 from tpu_magic.check.findings import Finding
-from tpu_magic.check.reach import Reach
-from tpu_magic.check.recipes import Recipes
+from tpu_magic.check.old_installs import Recipes, check_settings
 from tpu_magic.check.removed import RemovedNames
-from tpu_magic.check.settings import check_settings
 
 
 @dataclass
 class Checked:
-    """A notebook's cells, and what is wrong in them."""
+    """Holds a notebook's cells, and what is wrong in them."""
 
     cells: list[CodeCell]
     reach: Reach

@@ -4,9 +4,9 @@ import ast
 import copy
 from collections.abc import Iterator
 
+from tpu_magic.check.call_graph import Reach
 from tpu_magic.check.cells import CodeCell
 from tpu_magic.check.findings import Edit, Finding, dropping, replacing
-from tpu_magic.check.reach import Reach
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.diagnosis.removed import USUAL_ALIASES, Removal, removal_of
 
@@ -20,7 +20,7 @@ def _found(cell: CodeCell, line: int, removal: Removal, edit: Edit | None) -> Fi
 
 
 class RemovedNames:
-    """An import is rewritten under the name that it had, so that its uses stay as they are."""
+    """Finds removed names in a cell. An import is rewritten under its old name, so that its uses stay as they are."""
 
     def __init__(self, cells: list[CodeCell], reach: Reach) -> None:
         self._reach = reach

@@ -1,10 +1,10 @@
-"""The changes that a setup means to make."""
+"""Defines the changes that a setup means to make, and plans those that both backends need. It has no side effects."""
 
 from dataclasses import dataclass, field
 
 from packaging.version import InvalidVersion, Version
 
-from tpu_magic.diagnosis.catalogue import Diagnosis
+from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.install.inspection import Installed
 
 # Without these nothing runs. A fault in the others shows only in a cell that imports them.
@@ -12,7 +12,7 @@ _ESSENTIAL = {"torch", "torch_xla", "libtpu", "torch-tpu"}
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """Three numbers, without `+cpu` or `.dev`; empty for a missing or unreadable version."""
+    """Returns a version's three numbers, without `+cpu` or `.dev`, or () if it is missing or unreadable."""
     try:
         return (*Version(version or "").release, 0, 0)[:3]
     except InvalidVersion:
@@ -21,7 +21,7 @@ def release(version: str | None) -> tuple[int, ...]:
 
 @dataclass
 class Plan:
-    """Packages to install and remove, variables to set, and why."""
+    """Lists the packages to install and remove, the variables to set, and the reasons."""
 
     # By package: a version, or for a nightly, "@ URL" or "" for whichever fits.
     install: dict[str, str] = field(default_factory=dict)
@@ -49,3 +49,33 @@ class Plan:
             f"Install {name} {version}".strip() + (f" in place of {had[name]}" if name in had else "")
             for name, version in self.install.items()
         ]
+
+
+def plan_rivals(plan: Plan, installed: Installed, strict: bool) -> None:
+    """Adds the changes for whatever else may load a libtpu: a preset TPU_LIBRARY_PATH, and TensorFlow."""
+    _plan_preset(plan, installed, strict)
+    _plan_tensorflow(plan, installed, strict)
+
+
+def _plan_preset(plan: Plan, installed: Installed, strict: bool) -> None:
+    if not (path := installed.preset_libtpu):
+        return
+    if installed.preset_libtpu_exists and not strict:
+        plan.notes.append(f"TPU_LIBRARY_PATH overrides the installed libtpu with {path}; the probe decides.")
+    else:
+        why = "did not work" if installed.preset_libtpu_exists else "does not exist"
+        plan.environment["TPU_LIBRARY_PATH"] = None
+        plan.notes.append(f"TPU_LIBRARY_PATH names {path}, which {why}; the workers use the installed libtpu.")
+
+
+def _plan_tensorflow(plan: Plan, installed: Installed, strict: bool) -> None:
+    have = installed.packages
+    rivals = [name for name in ("tensorflow", "tensorflow-tpu") if name in have]
+    # Kaggle's image has it for tensorflow_hub's sake, and works.
+    if not rivals or (rivals == ["tensorflow"] and installed.platform == "Kaggle" and not strict):
+        return
+    plan.remove += rivals
+    # Even if it is there already: they share their files, which the removal takes away.
+    plan.install["tensorflow-cpu"] = have[rivals[0]].partition("+")[0]
+    message = f"{rivals[0]} {have[rivals[0]]} would load libtpu for itself; tensorflow-cpu does not."
+    plan.problems.append(finding("tensorflow-conflict", message))

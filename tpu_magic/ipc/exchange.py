@@ -1,17 +1,27 @@
-"""Lets the cores of one host swap Python values. Made before the fork, used after it."""
+"""Lets cores swap Python values, for virtual collectives, `tpu.gather` and checkpoints.
+
+`Exchange` serves one host; it is made before the fork and used after it. `PodExchange` serves a pod, through the
+`ExchangeServer` of each core's host.
+"""
 
 import os
 import pickle
+import select
+import socket
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tpu_magic.ipc.channels import memory_file
+from tpu_magic.protocol.job import Pod
+
+# Between two looks, an exception that another thread has sent can arrive.
+_GLANCE = 0.1
 
 
 class Exchange:
-    """Each core has a file for its offer and a pipe for its doorbell.
+    """Swaps values between the cores of one host. Each has a memory file for its value and a pipe that wakes it.
 
     There is no timeout, and a peer's exit is no error: like a TPU, a core waits until the watchdog acts.
     """
@@ -36,7 +46,7 @@ class Exchange:
         os.write(self._bells[me][1], b"\xff")
 
     def swap(self, me: int, members: Sequence[int], value: Any) -> list[Any]:
-        """Every member's value, in the order of `members`."""
+        """Returns every core's value, in the order of `members`."""
         with self._locks[me]:
             offer = memoryview(pickle.dumps(value, protocol=5))
             os.ftruncate(self._offers[me], len(offer))
@@ -59,3 +69,46 @@ def _read_all(fd: int) -> bytes:
     while len(data) < size:
         data += os.pread(fd, size - len(data), len(data))
     return data
+
+
+def ask(pod: Pod, question: str, *args: Any) -> Any:
+    """Calls a method of the job's `ExchangeState`. Each call has its own connection, so any thread or fork may ask."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as stream:
+            connection.connect(pod.exchange_socket)
+            pickle.dump((pod.job_name, question, args), stream)
+            stream.flush()
+            waiting = select.poll()
+            waiting.register(connection, select.POLLIN)
+            while not waiting.poll(_GLANCE * 1000):
+                pass
+            return pickle.load(stream)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        threading.Event().wait()  # the job is being ended, and an error here would hide why
+
+
+class PodExchange:
+    """Works like `Exchange`, across a pod. `channel` is the same on all hosts, and each host has `each` cores."""
+
+    def __init__(self, pod: Pod, channel: str, each: int) -> None:
+        self.cores, self.channel = each * len(pod.addresses), channel
+        self._pod, self._each = pod, each
+        self._turns: Counter[tuple[Any, ...]] = Counter()
+
+    def _meet(self, kind: str, me: int, members: Sequence[int], offer: bytes) -> list[bytes]:
+        group = tuple(members)
+        self._turns[kind, me, group] += 1
+        meeting = (self.channel, kind, group, self._turns[kind, me, group])
+        return list(ask(self._pod, "meet", meeting, me, {member: member // self._each for member in group}, offer))
+
+    def barrier(self, me: int, members: Sequence[int]) -> None:
+        self._meet("barrier", me, members, b"")
+
+    def swap(self, me: int, members: Sequence[int], value: Any) -> list[Any]:
+        return list(map(pickle.loads, self._meet("swap", me, members, pickle.dumps(value, protocol=5))))
+
+    def wake(self, me: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

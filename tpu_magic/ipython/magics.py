@@ -1,4 +1,4 @@
-"""The magics: they parse their flags, and hand over. Loading them imports next to nothing."""
+"""Defines the magics, which parse their flags and call `commands.py`. Loading them imports next to nothing."""
 
 import contextlib
 import traceback
@@ -10,10 +10,10 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 
 from tpu_magic import options as flags
 from tpu_magic.errors import BadUsage, DiagnosedError, HelpWanted, interrupt_told_briefly
-from tpu_magic.ipython.scope import callers_scope
+from tpu_magic.ipython.notebook import callers_scope
 from tpu_magic.options import RunOptions, SetupOptions, options_from
 from tpu_magic.parsing import Parser
-from tpu_magic.run.vaults import watch_vaults
+from tpu_magic.run.platform_secrets import watch_secret_stores
 
 _SETUP = flags.built("%tpu_setup", flags.add_setup_flags)
 _TRAIN = flags.built("%%tpu_train", flags.add_run_flags)
@@ -23,7 +23,7 @@ _RESET = flags.built("%tpu_reset", flags.add_reset_flags)
 
 
 def _documented(parser: Parser) -> Callable[[Any], Any]:
-    """`%magic?` shows the docstring, so the flags go into it."""
+    """Adds the parser's flags to a magic's docstring, which `%magic?` shows."""
 
     def decorate(magic: Any) -> Any:
         summary = "\n".join(line.strip() for line in (magic.__doc__ or "").splitlines())
@@ -34,7 +34,7 @@ def _documented(parser: Parser) -> Callable[[Any], Any]:
 
 
 def _let_go(error: BaseException | None) -> None:
-    """IPython keeps the last traceback, and through our frames the cell's data, which `del` could then not free."""
+    """Clears our frames in the error's traceback. IPython keeps that, and `del` could not free the cell's data."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -49,12 +49,12 @@ class TpuMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self.watching_vaults = watch_vaults()
+        self.watching_secret_stores = watch_secret_stores()
 
     def load(self) -> Any:
-        from tpu_magic.ipython.commands import Commands
+        from tpu_magic.ipython.commands import MagicCommands
 
-        self.loaded = self.loaded or Commands(self.shell)
+        self.loaded = self.loaded or MagicCommands(self.shell)
         return self.loaded
 
     @contextlib.contextmanager
@@ -128,7 +128,7 @@ def register(shell: Any) -> None:
 
 
 def commands_of(shell: Any) -> Any:
-    """It loads the extension if that has not been done."""
+    """Returns the shell's `MagicCommands`, and loads the extension if that has not been done."""
     if TpuMagics.__name__ not in shell.magics_manager.registry:
         shell.extension_manager.load_extension("tpu_magic")
     return shell.magics_manager.registry[TpuMagics.__name__].load()
@@ -142,6 +142,6 @@ def unregister(shell: Any) -> None:
                 manager.magics[kind].pop(name, None)
         if registered in shell.configurables:
             shell.configurables.remove(registered)
-        registered.watching_vaults.close()
+        registered.watching_secret_stores.close()
         if registered.loaded:
             registered.loaded.shut_down()

@@ -1,8 +1,14 @@
-"""How much RAM this container really has, under cgroup v1 or v2."""
+"""Reads how much RAM this container really has, under cgroup v1 or v2.
 
+It also reads which of this process's pages have been written to, and what they are mapped from.
+"""
+
+import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from tpu_magic.machine.files import text_of
 from tpu_magic.protocol.snapshot import Memory
@@ -10,7 +16,7 @@ from tpu_magic.protocol.snapshot import Memory
 
 @dataclass(frozen=True)
 class _Files:
-    """What one version of control groups calls its files."""
+    """Holds the file names of one version of control groups."""
 
     limit: str
     usage: str
@@ -45,7 +51,7 @@ class MemoryGauge:
         return Memory(min(r.limit for r in readings), min(r.available for r in readings))
 
     def kills(self) -> int:
-        """How many processes the system has killed for lack of memory, in our group if it says."""
+        """Returns how many processes the system has killed for lack of memory, in our group if it says."""
         sources = [directory / files.events for directory, files in self._groups]
         for source in (*sources, self._root / "proc/vmstat"):
             if "oom_kill" in (table := _table(source)):
@@ -58,7 +64,7 @@ class MemoryGauge:
 
 
 def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
-    """Our group and those of its ancestors that are mounted. Any of them may set the limit."""
+    """Returns our group and those of its ancestors that are mounted. Any of them may set the limit."""
     groups = []
     for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
@@ -73,7 +79,7 @@ def _control_groups(root: Path) -> list[tuple[Path, _Files]]:
 
 
 def _mounts(root: Path, version: _Files) -> Iterator[tuple[str, Path]]:
-    """The name of each mounted group of that version, and its folder."""
+    """Yields the name and the folder of each mounted group of that version."""
     for line in text_of(root / "proc/self/mountinfo").splitlines():
         place, _, source = (part.split() for part in line.partition(" - "))
         is_v1 = source[0] == "cgroup" and "memory" in source[-1].split(",")
@@ -89,3 +95,32 @@ def _number(path: Path) -> int:
 def _table(path: Path) -> dict[str, int]:
     rows = (line.split() for line in text_of(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def address_of(buffer: Any) -> int:
+    import numpy
+
+    return int(numpy.frombuffer(buffer, "u1").ctypes.data)
+
+
+def copied_pages(address: int, count: int) -> Any:
+    """Returns the numbers of the written pages among `count` of a file's private mapping. It may raise OSError."""
+    import numpy
+
+    with open("/proc/self/pagemap", "rb", buffering=0) as table:
+        entries = os.pread(table.fileno(), 8 * count, 8 * (address // mmap.PAGESIZE))
+    if len(entries) != 8 * count:
+        raise OSError("the page table is cut short")
+    # The top three bits: present, swapped, and still the file's.
+    flags = numpy.frombuffer(entries, "u8") >> 61
+    return numpy.flatnonzero((flags > 1) & (flags % 2 == 0))
+
+
+def file_mapped_at(address: int) -> str:
+    """Returns the path of the file mapped there. The system adds " (deleted)" once it is removed or replaced."""
+    for line in text_of("/proc/self/maps").splitlines():
+        span, *fields = line.split(maxsplit=5)
+        start, end = (int(number, 16) for number in span.split("-"))
+        if start <= address < end:
+            return fields[4] if len(fields) > 4 else ""
+    return ""

@@ -1,5 +1,6 @@
-"""What the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
+"""Defines what the kernel asks of a host: a `Job` says which cores to start, and a `Cell` what to run on them."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from tpu_magic.protocol.frames import Sources
 from tpu_magic.units import counted
 
 RETURN_VALUE = "return_value"
+_CHECKPOINTING = re.compile(r"checkpoint|\.epochs\(|Trainer")
 Mode = Literal["single", "cores", "once", "spmd"]
 # In these, one process on each host drives all of its chips.
 ONE_PROGRAM = ("single", "spmd")
@@ -17,9 +19,9 @@ ONE_PROGRAM = ("single", "spmd")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the cores are: on each of `hosts`, `processes` processes of `threads` cores each.
+    """Says where the cores are: each of `hosts` has `processes` processes of `threads` cores each.
 
-    A report has a slot for each core, host by host, and then one for each host's body, with host 0's last.
+    A report has a slot for each core, host by host, and then one for each host's job process, with host 0's last.
     """
 
     device: Literal["tpu", "cpu"]
@@ -39,17 +41,17 @@ class Layout:
         return self.processes * self.threads
 
     @property
-    def bodies(self) -> range:
-        """Their slots, by host."""
+    def job_processes(self) -> range:
+        """Returns the slots of the job processes, by host."""
         return range(self.cores + self.hosts - 1, self.cores - 1, -1)
 
     def slot_of(self, host: int, index: int) -> int:
-        """`index` is that on the host's own board."""
-        return host * self.host_cores + index if 0 <= index < self.host_cores else self.bodies[host]
+        """Returns the slot in a report for the slot `index` of that host's own counters."""
+        return host * self.host_cores + index if 0 <= index < self.host_cores else self.job_processes[host]
 
     def host_of(self, slot: int) -> int:
         slot %= self.cores + self.hosts
-        return slot // self.host_cores if slot < self.cores else self.bodies.index(slot)
+        return slot // self.host_cores if slot < self.cores else self.job_processes.index(slot)
 
     @property
     def virtual(self) -> bool:
@@ -67,7 +69,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Program:
-    """A cell, or a script if it has `argv`."""
+    """Holds the code of a cell, or of a script if it has `argv`."""
 
     filename: str
     source: str
@@ -80,7 +82,7 @@ class Program:
 
 @dataclass(frozen=True)
 class ResultRules:
-    """What a success puts into the notebook: `names`, or if that is None, everything; and `also`."""
+    """Says what a success puts into the notebook: `names`, or everything if that is None, and `also`."""
 
     names: list[str] | None = None
     also: list[str] = field(default_factory=list)
@@ -100,7 +102,7 @@ class ResultRules:
 
 @dataclass(frozen=True)
 class CheckpointRules:
-    """Where a cell's checkpoints go, and where it may resume from."""
+    """Says where a cell's checkpoints go, and where it may resume from."""
 
     folder: str = ""
     resume_from: str = ""
@@ -113,25 +115,25 @@ class CheckpointRules:
 
 @dataclass(frozen=True)
 class Pod:
-    """What a job that spans hosts knows of them."""
+    """Holds what a job that spans hosts knows of them."""
 
     host: int
     # By host.
     addresses: tuple[str, ...]
-    # The socket of this host's post office, and the name that the launch has there.
-    office: str
-    launch: str
+    # The socket of this host's `ExchangeServer`, and the name that this start of the job has there.
+    exchange_socket: str
+    job_name: str
     # The same on all hosts, for a library that opens a port.
     port: int
     # As Ray names it, such as "4x4"; empty off a slice.
     topology: str = ""
     # A folder of this host's under which the notebook's files lie, unless they are in a folder that it shares.
-    mirror: str = ""
+    host_files: str = ""
 
 
 @dataclass(frozen=True)
 class Job:
-    """The cores of one launch, and the surroundings that they get."""
+    """Says which cores to start, and with which folder, environment and process state."""
 
     mode: Mode
     layout: Layout
@@ -142,14 +144,14 @@ class Job:
     withheld: dict[str, str] = field(default_factory=dict)
     # Dotted names in libraries that the launcher imports once, for this and all later runs.
     preload: list[str] = field(default_factory=list)
-    # The pickled `transfer.ambient.Ambient`, which must not be opened in the launcher.
-    ambient: bytes = b""
+    # The pickled `ProcessState` of `transfer/to_cores/process_state.py`, which must not be opened in the launcher.
+    process_state: bytes = b""
     backend: str = "torch_xla"
     attempt: int = 1
     limits: Limits = Limits()
     compile_cache: str = ""
     # For an item of a map: which of the chips it has, and how many there are.
-    lane: tuple[int, int] | None = None
+    map_slot: tuple[int, int] | None = None
     # It reads the same in all processes of a machine.
     clock: Callable[[], float] = time.monotonic
     pod: Pod | None = None
@@ -160,26 +162,26 @@ class Job:
 
     @property
     def runners(self) -> int:
-        """How many slots run each cell."""
+        """Returns how many slots run each cell."""
         return self.layout.cores if self.mode == "cores" else self.layout.hosts
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What the notebook has changed about itself since the last cell on kept cores."""
+class ProcessChanges:
+    """Holds what has changed in the kernel's process since the last cell on kept cores."""
 
     directory: str | None = None
     path: list[str] | None = None
     # None removes a variable.
     environment: dict[str, str | None] = field(default_factory=dict)
-    # As a job's. Its random states count only if the notebook has been seeded anew.
-    ambient: bytes = b""
+    # As in `Job`. Its random states count only if the notebook has been seeded anew.
+    process_state: bytes = b""
     is_reseeded: bool = False
 
 
 @dataclass(frozen=True)
-class Sequel:
-    """For a cell on cores that have run others: how their variables stand to the notebook's."""
+class KeptUpdate:
+    """Tells kept cores, before a further cell, how their variables compare with the notebook's."""
 
     # Those that the cell may use. Of them, the notebook has a copy of `alike`, and a failed cell has set `unreturned`.
     reached: frozenset[str] = frozenset()
@@ -193,12 +195,12 @@ class Sequel:
     outdated: frozenset[str] = frozenset()
     # The keys that the cores have for objects which the notebook has not taken, or has dropped.
     unshared: frozenset[int] = frozenset()
-    surroundings: Surroundings = Surroundings()
+    process_changes: ProcessChanges = ProcessChanges()
 
 
 @dataclass(frozen=True)
 class DeviceNames:
-    """What the notebook's source says about the variables, attributes and keys that hold its choice of a device."""
+    """Holds what the notebook's source says about the variables, attributes and keys with its choice of a device."""
 
     # Those that are set by asking for CUDA, or are used as a device.
     devices: frozenset[str] = frozenset()
@@ -213,7 +215,7 @@ class DeviceNames:
 
 @dataclass(frozen=True)
 class Cell:
-    """One piece of code for the cores of a launch, and what is to come of it."""
+    """Holds one piece of code for a job's cores, with the rules for its results, checkpoints and seeds."""
 
     program: Program
     sources: Sources
@@ -228,7 +230,7 @@ class Cell:
     # Whether the cores exit after it.
     is_last: bool = True
     run_id: str = ""
-    sequel: Sequel | None = None
+    kept_update: KeptUpdate | None = None
     # Whether somebody can answer a debugger's prompt.
     can_ask: bool = False
     # The strings and paths among its inputs. A pod's hosts get the files that they name.
@@ -245,3 +247,7 @@ class Cell:
     @property
     def device_seed(self) -> int | None:
         return self.notebook_seed if self.seed is None else self.seed
+
+    @property
+    def mentions_checkpoints(self) -> bool:
+        return any(_CHECKPOINTING.search(source) for _, source in self.sources.cells.values())

@@ -10,7 +10,7 @@ from typing import Any
 
 from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.machine.processes import is_alive
-from tpu_magic.protocol.traces import Bin, Mark, Trace
+from tpu_magic.protocol.chart_data import Bin, Mark, Trace
 
 FORMAT = 2
 RESULTS, MANIFEST, CHECKPOINTS, ITEMS = "results", "results.json", "checkpoints", "items"
@@ -20,7 +20,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
 @dataclass
 class Record:
-    """A run, as its folder on disk describes it."""
+    """Holds a run as its folder on disk describes it."""
 
     id: str
     directory: Path
@@ -62,7 +62,7 @@ class Record:
 
     @property
     def code(self) -> str:
-        """With the lines numbered as in the editor."""
+        """Returns the cell with its magic, so that the lines are numbered as in the editor."""
         return f"{self.magic}\n{self.source}" if self.magic else self.source
 
     @property

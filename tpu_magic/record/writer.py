@@ -15,14 +15,14 @@ from tpu_magic.machine.files import replacing
 from tpu_magic.machine.platform import make_home_folder
 from tpu_magic.machine.processes import identity
 from tpu_magic.masking import Masker
+from tpu_magic.protocol.chart_data import Point, Trace
 from tpu_magic.protocol.outcome import Run
 from tpu_magic.protocol.snapshot import Snapshot
-from tpu_magic.protocol.traces import Point, Trace
 from tpu_magic.record.logs import Logs
 from tpu_magic.record.pruning import prune
 from tpu_magic.record.store import FORMAT, ITEMS
-from tpu_magic.watch.curves import Curve, Curves
-from tpu_magic.watch.verdict import grouped_stacks
+from tpu_magic.watch.hangs import grouped_stacks
+from tpu_magic.watch.metrics import Curve, Curves
 
 _SAVE_EVERY = 2.0
 # Of the kernel's time, what saving may take. With hundreds of names it is then rarer.
@@ -30,7 +30,7 @@ _SHARE_FOR_SAVING = 0.004
 
 
 def _storable(value: float) -> float | str:
-    """JSON has no NaN or infinity."""
+    """Turns NaN and infinity into strings, since JSON has neither."""
     return value if math.isfinite(value) else str(value)
 
 
@@ -39,10 +39,10 @@ def _as_json(trace: Trace) -> dict[str, Any]:
 
 
 class Recorder:
-    """A disk that is full or read-only costs the record, and `trouble` says so."""
+    """Writes one run's record. A disk that is full or read-only costs only the record, and `trouble` says so."""
 
     def __init__(self, run: Run, context: dict[str, Any]) -> None:
-        """`secrets` in the context are what must not be recorded."""
+        """Starts the record with `context`, whose `secrets` are the values that must not be recorded."""
         self._run, self._context, self._masker = run, context, Masker(context.pop("secrets", ()))
         self._masked: dict[str, str] = {}
         self._started, self._due = time.time(), 0.0
@@ -88,7 +88,7 @@ class Recorder:
         self._curves = Curves(capacity=150)
 
     def plot(self, points: list[tuple[str, int, float, bool]]) -> None:
-        """Core 0's, in case the kernel dies before the run has its metrics."""
+        """Keeps core 0's points, in case the kernel dies before the run has its metrics."""
         for point in points:
             self._curves.add(0, *point)
 

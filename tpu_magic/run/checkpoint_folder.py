@@ -1,4 +1,4 @@
-"""Where a run's checkpoints go and come from, settled before it starts."""
+"""Settles, before a run starts, where its checkpoints go and come from, and where compiled programs are cached."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,11 @@ from pathlib import Path
 from tpu_magic.checkpoints.files import SET_ASIDE, all_checkpoints, newest_first
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import BadUsage, RunError
-from tpu_magic.machine.files import make_private_folder
+from tpu_magic.machine.files import make_private_folder, remove_least_used
 from tpu_magic.machine.platform import home, make_home_folder
 from tpu_magic.machine.processes import identity, is_alive
 from tpu_magic.options import RunOptions
+from tpu_magic.protocol.job import CheckpointRules
 
 
 def named_folder(name: str) -> Path:
@@ -21,7 +22,7 @@ def named_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def holding(name: str) -> Iterator[Path]:
-    """The folder of a --name, which no other kernel gets meanwhile."""
+    """Yields the folder of a --name, locked against other kernels."""
     folder = named_folder(name)
     try:
         make_home_folder(folder)
@@ -64,7 +65,10 @@ def set_aside(folder: Path, run_id: str) -> Path | None:
 
 
 def resume_source(options: RunOptions) -> str:
-    """What --resume-from means: a checkpoint, its folder, or a copy of the folders around that. Raises BadUsage."""
+    """Returns the path that --resume-from means, or "" without the flag. Raises BadUsage.
+
+    The flag may name a checkpoint, its folder, or a copy of the folders around that.
+    """
     if options.start_over and not options.name:
         raise BadUsage("--start-over needs --name. A run without a name starts at 0 anyway.")
     if options.resume_anyway and options.start_over and not options.resume_from:
@@ -88,7 +92,7 @@ def resume_source(options: RunOptions) -> str:
 
 
 def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
-    """A notice if the name has checkpoints that this run will not find. `earlier` is where it last had them."""
+    """Returns a notice if the --name has checkpoints that this run will not use. `earlier` is its last folder."""
     if not options.name or options.start_over:
         return ""
     if all_checkpoints(folder):
@@ -105,7 +109,7 @@ def passed_over(options: RunOptions, folder: Path, earlier: Path | None) -> str:
 
 
 def resume_hint(options: RunOptions, newest: Path | None) -> str:
-    """For a run that did not succeed. `newest` is the last checkpoint that it wrote or read."""
+    """Says how to resume a run that did not succeed. `newest` is the last checkpoint that it wrote or read."""
     if options.name and not newest:
         newest = next(iter(newest_first(named_folder(options.name))), None)
     if not newest:
@@ -114,3 +118,25 @@ def resume_hint(options: RunOptions, newest: Path | None) -> str:
     flags += " without --resume-from" if options.resume_from else ""
     how = f"Running the cell again{flags} resumes from it." if options.name else "With --name, a new run would resume."
     return f"The last checkpoint is {newest}. {how}"
+
+
+def checkpoint_rules(options: RunOptions, folder: Path, resume_from: str) -> CheckpointRules:
+    is_retried = options.retries or options.on_hang == "retry"
+    are_asked_for = bool(options.name or resume_from or is_retried or options.time_limit)
+    of_others = frozenset(map(str, all_checkpoints(folder)))
+    return CheckpointRules(str(folder), resume_from, of_others, are_asked_for, options.resume_anyway)
+
+
+def compile_cache(limit: int) -> str:
+    """Returns the folder for compiled programs, cut down to `limit` bytes, or "" for no cache."""
+    # Off unless asked for: torch_xla 2.8 and 2.9 write entries that neither a TPU nor the CPU can read back.
+    # TorchTPU has a cache in RAM without it.
+    if os.environ.get("TPU_MAGIC_COMPILE_CACHE", "0") == "0":
+        return ""
+    folder = home() / "compile-cache"
+    try:
+        make_home_folder(folder)
+        remove_least_used(folder, limit)
+    except OSError:
+        return ""
+    return str(folder) if os.access(folder, os.W_OK) else ""

@@ -1,4 +1,4 @@
-"""Proves the runtime, in the same processes and under the same watch as a real run."""
+"""Checks that the runtime works, with a small calculation in the same processes and Monitor as a real run has."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tpu_magic.options import RunOptions
 from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import Sources
 from tpu_magic.protocol.job import Cell, Job, Program
-from tpu_magic.run.launch import Launch
+from tpu_magic.run.core_group import CoreGroup
 from tpu_magic.watch.monitor import Decision, Monitor
 
 
@@ -23,7 +23,7 @@ def stages(backend: str) -> tuple[str, ...]:
 def prove(
     host: Host, job: Job, source: str, interrupted: Callable[[], int], on_passed: Callable[[str, float], None]
 ) -> None:
-    """Each stage has `job.limits.startup`. Raises SetupError; after an interrupt it just returns."""
+    """Runs the probe, with `job.limits.startup` for each stage. Raises SetupError, except after an interrupt."""
     program = Program("<tpu_magic probe>", source)
     cell = Cell(program, Sources({program.filename: ("The probe", source)}))
     job = replace(job, limits=replace(job.limits, busy=job.limits.startup))
@@ -32,13 +32,14 @@ def prove(
     def tick_off(decision: Decision) -> None:
         nonlocal passed, since
         news = sum(isinstance(event, e.ProbePassed) for _, event in decision.events)
-        for _ in range(news + (launch.report.is_warm and not passed)):
+        for _ in range(news + (group.report.is_warm and not passed)):
             on_passed(names[passed], time.monotonic() - since)
             passed, since = passed + 1, time.monotonic()
 
-    with open(memory_file("inputs"), "rb") as inputs, Launch(host, job, tick_off) as launch:
+    group = CoreGroup(host, job)
+    with open(memory_file("inputs"), "rb") as inputs, group.opened(tick_off):
         monitor = Monitor(job, cell, RunOptions(hang_timeout=job.limits.startup), job.clock())
-        ending = launch.run(cell, inputs, monitor, interrupted)
+        ending = group.run(cell, inputs, monitor, interrupted)
     if (cause := ending.diagnosis) and not interrupted():
         code = "startup-timeout" if ending.status == "hung" else "unknown" if cause.code == "user-error" else cause.code
         message = f"{names[min(passed, len(names) - 1)]}: {cause.message}"

@@ -1,4 +1,4 @@
-"""The pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
+"""Defines the pickler that all transfers build on. It imports neither torch nor NumPy unless the data did."""
 
 import functools
 import importlib
@@ -8,22 +8,24 @@ import mmap
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from tpu_magic.machine.pages import file_mapped_at
-from tpu_magic.patching import OPTIONAL, substitute
+from tpu_magic.machine.memory import file_mapped_at
+from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.source.names import global_reads
-from tpu_magic.transfer.parcel import LARGE_BUFFER, Packed
+from tpu_magic.transfer.moved_modules import current_name
+from tpu_magic.transfer.pickle_file import LARGE_BUFFER, PickleTarget
 
 _CACHED: Any = type(functools.cache(len))
 
 
 def submodules_named(modules: Iterable[Any], words: Iterable[str]) -> list[str]:
-    """After `import a.b` the notebook has only `a`, and importing that need not bring `a.b`."""
+    """Returns the loaded submodules that the words name. After `import a.b`, importing `a` need not bring `a.b`."""
     pending, found = [value.__name__ for value in modules if isinstance(value, ModuleType)], list[str]()
     while pending:
         parent = pending.pop()
@@ -33,12 +35,17 @@ def submodules_named(modules: Iterable[Any], words: Iterable[str]) -> list[str]:
     return found
 
 
-# Its own goes through all loaded modules, for each module that each function uses.
-substitute(
-    "cloudpickle.cloudpickle:_find_imported_submodules",
-    lambda _: lambda code, values: [sys.modules[name] for name in submodules_named(values, code.co_names)],
-    OPTIONAL,
-)
+_dumping = threading.local()
+
+
+def _find_submodules(usual: Callable[..., Any], code: CodeType, values: Iterable[Any]) -> Any:
+    """Replaces cloudpickle's search, which goes through all loaded modules for each one that a function uses."""
+    if not getattr(_dumping, "is_ours", False):
+        return usual(code, values)
+    return [sys.modules[name] for name in submodules_named(values, code.co_names)]
+
+
+wrap("cloudpickle.cloudpickle:_find_imported_submodules", _find_submodules, OPTIONAL)
 
 
 def supplied(key: Any) -> Any:
@@ -62,13 +69,14 @@ class Unpickler(pickle.Unpickler):
     def __init__(
         self, stream: bytes, buffers: Iterable[Any], supply: Callable[[Any], Any], *, shared: bool = True
     ) -> None:
-        """With `shared`, large tensors live in `buffers`; without, they get ordinary memory."""
+        """Prepares to load. With `shared`, large tensors live in `buffers`; without, they get ordinary memory."""
         super().__init__(io.BytesIO(stream), buffers=buffers)
         self._replacements: dict[str, Any] = {supplied.__name__: supply}
         if not shared:
             self._replacements[_storage_over.__name__] = _storage_from
 
     def find_class(self, module: str, name: str) -> Any:
+        module = current_name(module)
         if module == __name__ and name in self._replacements:
             return self._replacements[name]
         return super().find_class(module, name)
@@ -77,7 +85,7 @@ class Unpickler(pickle.Unpickler):
 class Pickler(cloudpickle.Pickler):
     """Pickles the functions and classes of `namespace` by value, and tensors by their storage."""
 
-    def __init__(self, target: Packed, namespace: Mapping[str, Any], *, share_globals: bool = True) -> None:
+    def __init__(self, target: PickleTarget, namespace: Mapping[str, Any], *, share_globals: bool = True) -> None:
         super().__init__(target, protocol=5, buffer_callback=target.take_buffer)
         self.target = target
         self.namespace = namespace
@@ -87,11 +95,14 @@ class Pickler(cloudpickle.Pickler):
             self.globals_ref[id(namespace)] = Supplied("globals")
 
     def wants_global(self, name: str) -> bool:
-        """Whether a function of the namespace takes this global along."""
+        """Says whether a function of the namespace takes this global along."""
         return True
 
     def named_definitions(self) -> dict[str, Any]:
-        """pickle finds a class by its name, so torch.save(model) needs `Net` even if the code never says it."""
+        """Returns the pickled functions and classes that the namespace has under their own names.
+
+        pickle finds a class by its name, so torch.save(model) needs `Net` even if the code never says it.
+        """
         pairs = [(definition.__name__, definition) for definition in self.definitions]
         return {name: definition for name, definition in pairs if self.namespace.get(name) is definition}
 
@@ -129,7 +140,11 @@ class Pickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
+        _dumping.is_ours = True
+        try:
+            reduced = super().reducer_override(value)
+        finally:
+            _dumping.is_ours = False
         if reduced is NotImplemented or len(reduced) < 3:
             return reduced
         self.definitions.append(value)
@@ -175,7 +190,7 @@ def bytes_of(storage: Any) -> Any:
 
 
 def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    """Views of one storage stay views of one storage, since pickle remembers the storage."""
+    """Pickles a storage as one buffer. Its views stay views of one storage, since pickle remembers it."""
     rebuild = _storage_over if storage.nbytes() >= LARGE_BUFFER else _storage_from
     return rebuild, (pickle.PickleBuffer(bytes_of(storage)),)
 

@@ -1,17 +1,17 @@
-"""The checklist that setup ticks off."""
+"""Shows the checklist that setup ticks off."""
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from tpu_magic.units import duration
+from tpu_magic.units import core_list, duration
 from tpu_magic.views import html as h
 
 _COLOURS = {"✓": h.GREEN, "✗": h.RED, "!": h.AMBER, "•": h.GREY}
 
 
 class Checklist:
-    """As lines of text."""
+    """Prints each finished item as a line of text."""
 
     def __init__(self) -> None:
         self._items: list[tuple[str, str, str]] = []
@@ -57,7 +57,7 @@ class Checklist:
 
 
 class Silent(Checklist):
-    """For work in the middle of a run, whose screen is the dashboard's."""
+    """Shows nothing. It is for work in the middle of a run, when the screen is the dashboard's."""
 
     def _added(self) -> None:
         pass
@@ -68,7 +68,7 @@ def _line(mark: str, text: str, took: str) -> str:
 
 
 class NotebookChecklist(Checklist):
-    """As one output that is redrawn in place."""
+    """Shows the checklist as one output that is redrawn in place."""
 
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
@@ -90,3 +90,13 @@ class NotebookChecklist(Checklist):
         html = h.panel(f"<div>{''.join(rows)}</div>")
         self._show({"text/html": html, "text/plain": "\n".join(_line(*item) for item in items)}, raw=True)
         self._show = self._handle.update
+
+
+def tell_by_host(lines: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
+    """Says each line once, with the hosts that it is about."""
+    hosts: dict[str, list[int]] = {}
+    for host, own in enumerate(lines):
+        for line in own:
+            hosts.setdefault(line, []).append(host)
+    for line, found in hosts.items():
+        say(f"{core_list(found, 'host').capitalize()}: {line}")

@@ -1,10 +1,10 @@
-"""What a run needs from a front end, and the plainest one: lines of text."""
+"""Defines what a run needs from a front end, and the plainest one, which prints lines of text."""
 
 import sys
 import time
 
 from tpu_magic.protocol.outcome import Button
-from tpu_magic.views import items, text
+from tpu_magic.views import map_table, text
 from tpu_magic.views.scene import Scene
 
 # Often at first, when people look, and then seldom enough for a log of nine hours.
@@ -14,12 +14,12 @@ _LONGEST_PAUSE = 60.0
 
 def status_line(scene: Scene) -> str:
     if scene.items:
-        return items.progress_line(scene)
+        return map_table.progress_line(scene)
     return text.progress_line(scene, scene.snapshot) if scene.snapshot else scene.activity
 
 
 class Screen:
-    """Shows nothing. The subclasses say what they can."""
+    """Defines the methods through which a run is shown. It shows nothing itself; subclasses override what they can."""
 
     # Whether somebody can answer an alarm.
     is_attended = False
@@ -42,7 +42,7 @@ class Screen:
         return None
 
     def is_in_demand(self) -> bool:
-        """Whether `pressed` should be called again at once."""
+        """Says whether `pressed` should be called again at once."""
         return False
 
     def finish(self, scene: Scene) -> None:
@@ -50,7 +50,7 @@ class Screen:
 
 
 class PlainScreen(Screen):
-    """Lines of text, ever more rarely, for a terminal or a log."""
+    """Prints lines of text, ever more rarely, for a terminal or a log."""
 
     def __init__(self, own_stream: str = "stdout") -> None:
         self._own_stream = own_stream
@@ -72,7 +72,7 @@ class PlainScreen(Screen):
 
     def _say_news(self, scene: Scene) -> None:
         ending = scene.ending.headline if scene.ending else ""
-        opening = f"Running {items.opening(scene)}." if scene.items else text.opening(scene)
+        opening = f"Running {map_table.opening(scene)}." if scene.items else text.opening(scene)
         for message in (opening, ending, scene.activity, *text.remarks(scene)):
             if message and message not in self._said:
                 self._said.add(message)
@@ -87,4 +87,4 @@ class PlainScreen(Screen):
 
     def finish(self, scene: Scene) -> None:
         self._say_news(scene)
-        self._say(items.summary(scene) if scene.items else text.summary(scene, with_remarks=False))
+        self._say(map_table.summary(scene) if scene.items else text.summary(scene, with_remarks=False))

@@ -1,4 +1,18 @@
-"""The warm interpreter: it imports the libraries once, forks a job for each launch, and cleans up."""
+"""Runs the launcher, which imports the libraries once, forks a job process for each job, and cleans up after it.
+
+    kernel                      watches and draws; never holds the TPU
+    └─ launcher                 a fresh interpreter with torch and the backend imported
+       └─ job process           one fork for each job; starts the cores, or runs the cell itself
+          └─ cores              one process a chip, with two cores as threads on v2 and v3
+             └─ loader workers  the processes of a DataLoader
+
+The launcher is no fork of the kernel, since one CPU `backward()`, OpenMP operation or XLA call there breaks every later
+fork. It stays alive between runs, since imports take most of a cold start. The user's own modules never load in it, so
+each job sees their edits.
+
+One orphan would keep the TPU. So the launcher and the job process each adopt orphans, poll their parent, and once that
+is gone kill their descendants until none is left.
+"""
 
 import contextlib
 import faulthandler
@@ -14,21 +28,20 @@ from dataclasses import replace
 
 import psutil
 
-from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels
-from tpu_magic.ipc.link import Link
+from tpu_magic.ipc.channels import DUMP_SIGNAL, Channels, Link
 from tpu_magic.limits import Limits
+from tpu_magic.machine.files import remove_temp_folder
 from tpu_magic.machine.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
-from tpu_magic.machine.temp_folders import remove_temp_folder
 from tpu_magic.protocol.job import Job
-from tpu_magic.worker.environment import use_temp_folder
-from tpu_magic.worker.output import install_streams
+from tpu_magic.worker.notebook_settings import use_temp_folder
+from tpu_magic.worker.reporting.output import install_streams
 from tpu_magic.worker.runtime import Runtime
 
 _PARENT_POLL = 0.25
-# Lazily, and so anew in each fork.
+# These are imported lazily, so each fork would otherwise import them anew.
 _IMPORTED_BY_EVERY_JOB = (
     *(f"multiprocessing.{name}" for name in ("popen_fork", "queues", "synchronize")),
-    *(f"tpu_magic.worker.{name}" for name in ("epochs", "predicting", "stepping")),
+    *(f"tpu_magic.worker.{name}" for name in ("checkpointing.epochs", "training.predict", "training.step")),
     "tpu_magic.transfer.torch_objects",
     "concurrent.futures.thread",
 )
@@ -70,7 +83,7 @@ class _Launcher:
         faulthandler.register(DUMP_SIGNAL)
         install_streams()
         with dying_with(self._parent):
-            from tpu_magic.worker.job_process import prepare
+            from tpu_magic.worker.job import prepare
 
             self._runtime: Runtime = pkgutil.resolve_name(runtime)()
             prepare(self._runtime)
@@ -102,7 +115,7 @@ class _Launcher:
             twin.serve(os.getpid())
 
     def _written(self) -> dict[str, str]:
-        """What the imports did to the environment."""
+        """Returns the environment variables that the imports have set or changed."""
         return {name: value for name, value in os.environ.items() if self._inherited.get(name) != value}
 
     def _wait(self) -> bool:
@@ -124,7 +137,7 @@ class _Launcher:
             gc.freeze()
 
     def _run(self, job: Job, temp_folder: str, channels: Channels) -> None:
-        from tpu_magic.worker.job_process import run_job
+        from tpu_magic.worker.job import run_job
 
         written = self._written()
         # Where the notebook has changed a variable since we started, its value wins.
@@ -155,6 +168,7 @@ class _Launcher:
         self._link.send(("ended", code))
 
     def _leave(self) -> None:
+        """Closes, in a fork, what belongs to the launcher."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._child_ended)

@@ -1,16 +1,23 @@
-"""What checkpoints and loaders must know of torch_xla's ways of sharding: FSDP, ZeRO and SPMD."""
+"""Handles torch_xla's ways of sharding (FSDP, ZeRO and SPMD) for checkpoints, loaders and gradients.
+
+Gradients are averaged and measured here, since DDP or one of these may have done a part of that work.
+"""
 
 import math
 from typing import Any
 
 import numpy
 import torch
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch.utils._pytree import tree_leaves
 
+from tpu_magic.backends.xla.hooks.collectives import pins_layout
 from tpu_magic.backends.xla.native import native
 from tpu_magic.transfer.models import is_optimizer, parameters_of
-from tpu_magic.worker.seat import current
+from tpu_magic.worker.core import current
+from tpu_magic.worker.reporting.step_hooks import outside_ddp
+from tpu_magic.worker.results import Shards
 
 _INNER = "_orig_module."
 
@@ -34,7 +41,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def planner() -> Any:
-    """Under SPMD it writes each device's shard by itself, so the host never holds a whole tensor."""
+    """Returns SPMD's save planner, or None. It writes shard by shard, so the host never holds a whole tensor."""
     if not xr.is_spmd():
         return None
     from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
@@ -43,7 +50,7 @@ def planner() -> Any:
 
 
 def shard_like_its_parameters(value: Any) -> None:
-    """An optimizer's loaded state would otherwise lie whole on every device."""
+    """Shards an optimizer's loaded state, which would otherwise lie whole on every device."""
     if not (is_optimizer(value) and xr.is_spmd()):
         return
     for parameter in filter(_is_split_over_devices, parameters_of(value)):
@@ -61,7 +68,7 @@ def _shard_output(output: Any, mesh: Any) -> None:
 
 
 def mend_trainers_wrappers(model: Any) -> None:
-    """Gives their state_dict the plain model's keys, and lets them take any output, not only a causal LM's."""
+    """Gives the Trainer's FSDP wrappers the plain model's keys, and lets them take more than a causal LM's output."""
 
     def rename(state: dict[str, Any], old: str, new: str) -> None:
         for key in [key for key in state if key.startswith(old)]:
@@ -75,7 +82,7 @@ def mend_trainers_wrappers(model: Any) -> None:
 
 
 def _devices_by_part(mesh: Any) -> Any:
-    """A row for each part of a batch, with the devices that get it."""
+    """Returns a row for each part of a batch, with the devices that get it."""
     if mesh is None:
         return numpy.arange(xr.global_runtime_device_count())[:, None]
     axes = [at for at, name in enumerate(mesh.axis_names or ()) if name in ("dcn", "data", "fsdp")] or [0]
@@ -96,3 +103,28 @@ class BatchSharding:
             return None
         parts, rows = numpy.arange(len(devices)).reshape(-1, *[1] * (tensor.dim() - 1)).tolist(), devices.tolist()
         return native.XlaShardingSpec(tensor, rows, parts, rows, int(xs.ShardingType.PARTIAL), self.minibatch)
+
+
+def _is_shard(parameter: Any) -> bool:
+    return getattr(parameter, "_is_sharded", False)
+
+
+def average_gradients(optimizer: Any, parameters: list[Any], *, for_clipping: bool) -> None:
+    cores = current().world_size
+    # ZeRO averages inside its step, which is too late for clipping. Equal gradients it leaves as they are.
+    if cores == 1 or (is_zero_optimizer(optimizer) and not for_clipping):
+        return
+    if gradients := [p.grad for p in outside_ddp(parameters) if not _is_shard(p)]:
+        xm.all_reduce(xm.REDUCE_SUM, gradients, scale=1 / cores, pin_layout=pins_layout())
+
+
+def gradient_norm(parameters: list[Any]) -> Any:
+    def square(some: list[Any]) -> Any:
+        return torch.stack([parameter.grad.float().square().sum() for parameter in some]).sum()
+
+    whole, shards = [p for p in parameters if not _is_shard(p)], list(filter(_is_shard, parameters))
+    total = square(whole) if whole else 0
+    if shards:
+        groups = current().lasting_state(Shards).groups()
+        total = total + xm.all_reduce(xm.REDUCE_SUM, square(shards), groups=groups, pin_layout=pins_layout())
+    return torch.sqrt(total)

@@ -1,4 +1,4 @@
-"""The actor that Ray starts on each host, and the code that it is sent. A host needs no tpu_magic of its own."""
+"""Defines the actor that Ray starts on each host, and packs our code for it, so that a host needs no install."""
 
 import functools
 import importlib.util
@@ -15,11 +15,12 @@ from typing import Any
 # A host's own copy of one of these goes first.
 _DEPENDENCIES = ("cloudpickle", "packaging", "psutil", "wrapt")
 # A killed actor removes nothing. This waits for the end of its pipe, as a process that is no child of the actor's.
-_JANITOR = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'
+_CLEANER = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'
 
 
 @functools.cache
 def bundle() -> bytes:
+    """Returns a zip archive of tpu_magic and its dependencies."""
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for name in ("tpu_magic", *_DEPENDENCIES):
             spec = importlib.util.find_spec(name)
@@ -32,32 +33,35 @@ def bundle() -> bytes:
 
 
 def actor_class() -> type:
-    """Local, so that it is pickled whole. Requests and answers are bytes, which a `ray://` server cannot misread."""
+    """Returns the actor's class, which is local so that it is pickled whole.
+
+    Requests and answers are bytes, since a `ray://` server has none of our classes.
+    """
 
     class TpuMagicHost:
-        """Holds a `Station`."""
+        """Holds a `HostAgent`."""
 
         def boot(self, code: bytes) -> None:
             folder = tempfile.mkdtemp(prefix="tpu-pod-")
             quiet = subprocess.DEVNULL
-            self._janitor = subprocess.Popen(
-                ["sh", "-c", _JANITOR, folder],
+            self._cleaner = subprocess.Popen(
+                ["sh", "-c", _CLEANER, folder],
                 stdin=subprocess.PIPE,
                 stdout=quiet,
                 stderr=quiet,
                 start_new_session=True,
             )
-            self._janitor.wait()
+            self._cleaner.wait()
             zipfile.ZipFile(io.BytesIO(code)).extractall(folder)
             sys.path[:] = [os.path.join(folder, "own"), *sys.path, os.path.join(folder, "site-packages")]
-            self._station = importlib.import_module("tpu_magic.hosts.ray.station").Station(folder)
+            self._agent = importlib.import_module("tpu_magic.hosts.ray.host_agent").HostAgent(folder)
 
         def meet(self, host: int, peers: list[Any]) -> None:
-            self._station.meet(host, peers)
+            self._agent.meet(host, peers)
 
         def call(self, request: bytes, *blobs: bytes) -> bytes:
             try:
-                return pickle.dumps((self._station.answer(*pickle.loads(request), *blobs), None))
+                return pickle.dumps((self._agent.answer(*pickle.loads(request), *blobs), None))
             except Exception as error:  # the driver raises it
                 return pickle.dumps((None, error))
 

@@ -1,4 +1,4 @@
-"""Which of a cluster's nodes a pod takes, and what the TPU runtime is told of them. Pure."""
+"""Chooses the nodes that a pod takes, and what the TPU runtime is told of them. It has no side effects."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ _CHIPS_OF_A_7X_HOST = 4
 
 
 @dataclass(frozen=True)
-class Wish:
-    """What `%tpu_setup` has asked of a cluster."""
+class PodRequest:
+    """Holds what `%tpu_setup` has asked of a cluster."""
 
     address: str
     hosts: int | None
@@ -24,7 +24,7 @@ class Wish:
 
 @dataclass(frozen=True)
 class Node:
-    """A living node, as Ray describes it. Off a slice, the fields after `resources` are empty."""
+    """Holds Ray's description of a living node. Off a slice, the fields after `resources` are empty."""
 
     id: str
     address: str
@@ -57,35 +57,34 @@ class Node:
 
     @property
     def bundle(self) -> dict[str, float]:
-        """On a slice, all its chips and the token by which Ray's own libraries reserve the whole."""
+        """Returns the resources to reserve: on a slice, all chips and the head resource by which Ray reserves it."""
         if not self.slice:
             return {"CPU": 0.01}
         return {name: count for name, count in self.resources.items() if name in ("TPU", f"TPU-{self.pod_type}-head")}
 
 
-def candidates(nodes: Sequence[Node], wish: Wish) -> list[list[Node]]:
-    """Each is in the order of its hosts. Raises if there is none."""
+def candidates(nodes: Sequence[Node], pod_request: PodRequest) -> list[list[Node]]:
+    """Returns the groups of nodes that could be the pod, each in the order of its hosts. Raises if there is none."""
     slices: dict[str, list[Node]] = {}
     for node in sorted(nodes, key=lambda node: (node.slice, node.worker)):
         if node.slice:
             slices.setdefault(node.slice, []).append(node)
-    if wish.is_rehearsal and (wish.hosts or not slices):
+    if pod_request.is_rehearsal and (pod_request.hosts or not slices):
         anywhere = [node for node in nodes if node.resources.get("CPU")]
-        groups = [group for group in (*slices.values(), anywhere) if len(group) >= (wish.hosts or 1)]
+        groups = [group for group in (*slices.values(), anywhere) if len(group) >= (pod_request.hosts or 1)]
         if not groups:
-            message = (
-                f"The pod needs {counted(wish.hosts or 1, 'host')}, and the cluster has {len(anywhere)} with a CPU."
-            )
+            wanted = counted(pod_request.hosts or 1, "host")
+            message = f"The pod needs {wanted}, and the cluster has {len(anywhere)} with a CPU."
             raise SetupError(finding("host-lost", message, fix="add nodes to the cluster, or ask for fewer --hosts."))
-        return [group[: wish.hosts] for group in groups]
+        return [group[: pod_request.hosts] for group in groups]
     if not slices:
         message = f"The Ray cluster has {counted(len(nodes), 'node')}, and none is part of a TPU slice."
         fix = "start Ray on the slice's hosts, as docs/pods.md shows, or rehearse here with `--device cpu`."
         raise SetupError(finding("no-tpu", message, fix=fix))
-    if wish.hosts == 1:
+    if pod_request.hosts == 1:
         return [[node] for group in slices.values() for node in group]
     whole = _whole(slices)
-    if fitting := [group for group in whole if wish.hosts in (None, len(group))]:
+    if fitting := [group for group in whole if pod_request.hosts in (None, len(group))]:
         return fitting
     raise BadUsage(f"--hosts must be 1 or {len(whole[0])} on this slice: its runtime takes one host or all.")
 
@@ -107,7 +106,7 @@ def _whole(slices: Mapping[str, list[Node]]) -> list[list[Node]]:
 
 
 def runtime_variables(nodes: Sequence[Node], host: int, own: Mapping[str, str]) -> dict[str, str | None]:
-    """What takes the place of the metadata server. `own` are the host's variables; None removes one."""
+    """Returns the variables that replace the metadata server. `own` are the host's; a value of None removes one."""
     node = nodes[host]
     if len(nodes) < node.hosts_in_slice:
         alone = ("ACCELERATOR_TYPE", "WORKER_ID", "WORKER_HOSTNAMES", "HOST_BOUNDS", "TOPOLOGY")

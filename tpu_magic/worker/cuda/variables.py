@@ -1,4 +1,8 @@
-"""Changes the variables that hold a choice of device: to the TPU while a cell runs, and back to the CPU afterwards."""
+"""Changes the variables that hold a choice of device: to the TPU while a cell runs, and back to the CPU afterwards.
+
+The source of earlier cells says which variables those are. Nothing else tells a choice that fell on the CPU for lack of
+a GPU from one that was meant.
+"""
 
 import argparse
 import contextlib
@@ -12,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 from tpu_magic.source.devices import is_named_like_a_device, names_a_gpu
 from tpu_magic.transfer.models import is_model, is_optimizer, parameters_of, reachable
 from tpu_magic.transfer.places import Place, item, places_in
-from tpu_magic.worker.adaptations import note
+from tpu_magic.worker.core import Core
 from tpu_magic.worker.cuda.precision import NO_SCALING
-from tpu_magic.worker.placing import move_in_place, move_tensor_in_place
-from tpu_magic.worker.seat import Seat
+from tpu_magic.worker.reporting.adaptations import note
+from tpu_magic.worker.training.placement import move_in_place, move_tensor_in_place
 
 _SEARCHED = 50_000
 # Any other library, such as XGBoost, would take `cuda` for a real GPU.
@@ -27,7 +31,7 @@ def _is_a_holder(value: Any) -> bool:
 
 
 def _kind(value: Any) -> str:
-    """The type of a device, or of a device's name."""
+    """Returns the type of a device, or of a device's name."""
     if type(value) is torch.device:
         return str(value.type)
     if type(value) is str and len(value) < 10:
@@ -36,10 +40,10 @@ def _kind(value: Any) -> str:
 
 
 class DeviceVariables:
-    """One core's, for one cell."""
+    """Switches one core's device variables for one cell."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._names, self._namespace = seat, seat.cell.device_names, vars(seat.module)
+    def __init__(self, core: Core) -> None:
+        self._core, self._names, self._namespace = core, core.cell.device_names, vars(core.module)
         # What has been changed for the TPU: the place, its own value, and the value for the TPU.
         self._changed: list[tuple[Place, Any, Any]] = []
         # The notebook's own, such as a `device = "cuda"` that it has never used. They come back as they were.
@@ -47,11 +51,11 @@ class DeviceVariables:
 
     @property
     def fell_on_the_cpu(self) -> bool:
-        """Whether an earlier cell may have put on the CPU what it meant for a GPU."""
-        return bool(self._changed) or (self._seat.job.mode == "single" and self._names.was_chosen_earlier)
+        """Says whether an earlier cell may have put on the CPU what it meant for a GPU."""
+        return bool(self._changed) or (self._core.job.mode == "single" and self._names.was_chosen_earlier)
 
     def _places(self) -> Iterator[tuple[Place, Any, bool]]:
-        """Each with its value, and whether it is a variable."""
+        """Yields each place to look at, with its value and whether it is a variable."""
         variables = {n: value for n, value in list(self._namespace.items()) if type(n) is str and n[:2] != "__"}
         yield from ((item(self._namespace, name), value, True) for name, value in variables.items())
         yield from ((*found, False) for found in places_in(list(variables.values()), _is_a_holder, _SEARCHED))
@@ -64,7 +68,7 @@ class DeviceVariables:
 
     def to_the_tpu(self) -> None:
         names, variables = self._names, []
-        if self._seat.job.mode != "single" and not names.was_chosen_earlier:
+        if self._core.job.mode != "single" and not names.was_chosen_earlier:
             return self._note_given()
         for place, value, is_variable in list(self._places()):
             is_meant = place.name in (names.cpu_variables if is_variable else names.cpu_parts)
@@ -94,7 +98,7 @@ class DeviceVariables:
                 place.set(after)
 
     def to_the_host(self) -> None:
-        """Also for what the cell itself has chosen, so that the next ordinary cell can use it."""
+        """Switches the variables to the CPU, also those that the cell has set, for the next ordinary cell."""
         self._apply(for_the_tpu=False)
         found = [(place, value) for place, value, _ in self._places()]
         for place, value in found:
@@ -117,8 +121,8 @@ class DeviceVariables:
             self._apply(for_the_tpu=True)
 
     def move_models(self, names: Iterable[str]) -> None:
-        """Those that these variables hold, and the parameters of their optimizers. Data moves as it is used."""
-        target = self._seat.runtime.device()
+        """Moves the models that these variables hold, and their optimizers' parameters. Data moves as it is used."""
+        target = self._core.runtime.device()
         values = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
         for _, value in list(reachable(values, _SEARCHED)):
             if (is_model(value) or is_optimizer(value)) and (weights := parameters_of(value)):

@@ -9,23 +9,23 @@ from typing import Any
 import torch_xla.core.xla_model as xm
 
 from tpu_magic.backends.xla.native import native
-from tpu_magic.protocol import board as b
-from tpu_magic.worker.prefetch import Prefetcher
-from tpu_magic.worker.seat import Seat
+from tpu_magic.protocol import counters as c
+from tpu_magic.worker.core import Core
+from tpu_magic.worker.training.prefetch import Prefetcher
 
 
 class Graphs:
-    """The job's, for one cell."""
+    """Decides where the graphs of one cell end."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, core: Core) -> None:
+        self._core = core
         # Since the graph began: whether there was a backward pass or a step, and the models called without gradients.
         self._is_due = False
         self._evaluated: set[int] = set()
 
     def _end(self) -> bool:
-        """Only on the cell's thread: another one would cut its graphs at random."""
-        if not self._seat.is_own_thread() or self._seat.slot[b.STAGE] != b.Stage.RUNNING:
+        """Ends the graph and returns True, but only on the cell's thread: another would cut graphs at random."""
+        if not self._core.is_own_thread() or self._core.slot[c.STAGE] != c.Stage.RUNNING:
             return False
         # A sync reseeds the device. Dropout that is repeated for a backward pass must not depend on where graphs end.
         state = xm.get_rng_state()
@@ -37,15 +37,13 @@ class Graphs:
         self._is_due = False
         self._evaluated.clear()
 
-    def after_step(self) -> None:
+    def mark_as_due(self) -> None:
+        """Lets the graph end at the next chance. It is called after a step, and after a backward pass."""
         self._is_due = True
 
     def before_backward(self) -> None:
         if self._is_due:
             self._end()
-
-    def after_backward(self) -> None:
-        self._is_due = True
 
     def before_batch(self) -> None:
         if self._is_due or self._evaluated:
@@ -58,7 +56,7 @@ class Graphs:
             self._evaluated.add(id(model))
 
     def before_read(self, *, is_pending: bool) -> bool:
-        """Reading a pending value would compute it now, and again with the rest of the graph."""
+        """Ends the graph before a pending value is read, or it would be computed twice. Returns whether it did."""
         if has_ended := is_pending and self._end():
-            self._seat.state(Prefetcher).load_ahead()
+            self._core.lasting_state(Prefetcher).load_ahead()
         return has_ended
