@@ -62,12 +62,12 @@ while step < END:
         tpu.step(optimizer)
         tpu.checkpoint(step := step + 1, model=model, optimizer=optimizer)
         if step == END: break"""
-    kernel.run(f"%%tpu_train --mode cores --name a\n{code.replace('END', '6')}")
-    kernel.run(f"%%tpu_train --name a\n{code.replace('END', '9')}")
+    kernel.run(f"%%tpu_train --mode cores --name a\nEND = 6\n{code}")
+    kernel.run(f"%%tpu_train --name a\nEND = 9\n{code}")
     assert kernel.last("run.mode, run.cores[0].steps") == ("single", 3)
     resumed = kernel.value(WEIGHTS)
     kernel.run(DATA)
-    kernel.run(f"%%tpu_train --mode cores\n{code.replace('END', '9')}")
+    kernel.run(f"%%tpu_train --mode cores\nEND = 9\n{code}")
     assert resumed == pytest.approx(kernel.value(WEIGHTS), abs=1e-5)
 
 
