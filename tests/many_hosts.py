@@ -2,7 +2,7 @@
 
 import math
 
-from tpu_magic.hosts.ray.merge_reports import Merger
+from tpu_magic.hosts.ray.merge_reports import ReportMerger
 from tpu_magic.options import RunOptions
 from tpu_magic.protocol import counters as c
 from tpu_magic.protocol import events as e
@@ -21,7 +21,7 @@ class ManyHosts:
 
     def __init__(self, hosts, slow=None, stuck=None, stuck_at=math.inf, hang_timeout=None):
         self.layout = Layout("tpu", 4, chip="v5e", hosts=hosts)
-        self.job, self._merger = Job("cores", self.layout, "", []), Merger(self.layout, "cores")
+        self.job, self._merger = Job("cores", self.layout, "", []), ReportMerger(self.layout, "cores")
         cell, options = Cell(Program("", ""), Sources()), RunOptions(hang_timeout=hang_timeout)
         self.monitor = Monitor(self.job, cell, options, 0, asks=True)
         self._slow, self._stuck, self._stuck_at, self._steps = slow, stuck, stuck_at, 0

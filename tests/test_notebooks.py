@@ -44,6 +44,7 @@ def run_notebook(kernel, path):
     return [kernel.run(source, attended=False) for source in notebook_cells(path)]
 
 
+@pytest.mark.heavy
 def test_a_notebook_from_2021_is_migrated_and_trains(kernel):
     cells = list(map(nbformat.v4.new_code_cell, OLD_STYLE))
     nbformat.write(nbformat.v4.new_notebook(cells=cells), kernel.directory / "old.ipynb")

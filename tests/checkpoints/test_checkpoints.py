@@ -125,6 +125,7 @@ position = tpu.resume(data=data)
     assert "No space left" in kernel.warnings()["checkpoint-failed"].message
 
 
+@pytest.mark.heavy
 def test_kills_at_20_random_moments_of_a_write_never_lose_the_last_good_one(kernel):
     kernel.run("""%%tpu_train --retries 20 --name killed
 import contextlib, pathlib, random

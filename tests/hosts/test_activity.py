@@ -7,11 +7,11 @@ import pytest
 from tpu_magic.hosts.local.sampler import read_activity
 from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.report import SlotReport
-from tpu_magic.watch.core_history import Tracker
+from tpu_magic.watch.core_history import CoreHistory
 
 
 def waits_after(*readings):
-    tracker = Tracker()
+    tracker = CoreHistory()
     for reading in readings:
         tracker.update(reading.at, SlotReport(tracker.slot, reading=reading))
     return tracker.view(1, 0).waits_for_lock

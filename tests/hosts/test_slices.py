@@ -48,9 +48,9 @@ def test_whole_slices_are_taken_in_the_order_of_their_workers():
         ([HEAD], PodRequest("", 2, True), "needs 2 hosts, and the cluster has 1"),
     ],
 )
-def test_a_cluster_that_cannot_serve_is_refused(nodes, wish, said):
+def test_a_cluster_that_cannot_serve_is_refused(nodes, pod_request, said):
     with pytest.raises((SetupError, BadUsage), match=said):
-        candidates(nodes, wish)
+        candidates(nodes, pod_request)
 
 
 @pytest.mark.parametrize(

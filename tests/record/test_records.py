@@ -6,6 +6,7 @@ import signal
 import stat
 
 import nbformat
+import pytest
 from command_line import tpu_magic
 from harness import SESSION, until
 from saved_charts import pictures
@@ -13,6 +14,7 @@ from saved_charts import pictures
 from tpu_magic.record.pruning import prune
 
 
+@pytest.mark.heavy
 def test_a_run_can_be_read_after_its_kernel_was_killed(new_kernel, tmp_path):
     first = new_kernel()
     first.start("""%%tpu_train --cores 2

@@ -213,6 +213,7 @@ def test_a_reset_ends_them_and_no_later_cell_complains(keeper):
 
 
 @pytest.mark.parametrize("how", ["shutdown", "kill", "unload"])
+@pytest.mark.heavy
 def test_they_end_with_the_kernel_or_the_extension(new_kernel, how):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 2")

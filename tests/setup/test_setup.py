@@ -42,6 +42,7 @@ sys.meta_path.insert(0, Blocker)
 
 
 @pytest.mark.parametrize("how", ["button", "magic"])
+@pytest.mark.heavy
 def test_a_kernel_that_has_the_chips_restarts_and_keeps_its_variables(new_kernel, tmp_path, how):
     node = make_tpu(tmp_path / "root")[0]
     kernel = new_kernel()

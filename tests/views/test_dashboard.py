@@ -113,6 +113,7 @@ def test_a_batch_run_gets_plain_lines_and_a_static_summary(kernel):
     assert "Succeeded" in cell.html and "succeeded" in cell.summary
 
 
+@pytest.mark.heavy
 def test_terminal_ipython(tmp_path):
     (tmp_path / "cell.ipy").write_text(
         "%load_ext tpu_magic\n%tpu_setup --device cpu --cores 2\n"
@@ -335,7 +336,7 @@ for epoch in tpu.epochs(4, optimizer=optimizer):
 )
 def test_a_fault_in_watching_a_core_does_not_reach_the_training(kernel, broken, activity):
     module, _, name = f"tpu_magic.{broken}".rpartition(".")
-    cell = kernel.run(f"""%%tpu_train --cores 1
+    cell = kernel.attempt(f"""%%tpu_train --cores 1
 setattr(sys.modules["{module}"], "{name}", lambda *_: 1 / 0)
 model = nn.Linear(1, 1).to(tpu.device)
 optimizer = torch.optim.SGD(model.parameters(), 1.0)

@@ -15,7 +15,7 @@ from tpu_magic.protocol.outcome import Run
 from tpu_magic.protocol.snapshot import CoreStatus, LoopProgress, Memory, Snapshot
 from tpu_magic.units import GIB, MIB
 from tpu_magic.views import charts, dashboard, text
-from tpu_magic.views.charts import Line, chart
+from tpu_magic.views.charts import ChartLine, chart
 from tpu_magic.views.scene import Heading, Scene
 from tpu_magic.watch.core_history import Spending
 from tpu_magic.watch.forecasts import EndForecast, RamTrend
@@ -43,7 +43,7 @@ def test_a_trace_has_the_true_range_and_always_draws(logged):
     trace, finite = traces.all()["x"], [value for *_, value in logged if math.isfinite(value)]
     assert trace.extent == ((min(finite), max(finite)) if finite else None)
     assert sum(part.values for part in trace.bins) == len(finite) and len(trace.bins) <= 120
-    assert (">NaN<" in pictures(chart([Line("x", trace)], is_saved=True))["x"]) == (len(finite) < len(logged))
+    assert (">NaN<" in pictures(chart([ChartLine("x", trace)], is_saved=True))["x"]) == (len(finite) < len(logged))
 
 
 def test_cores_that_lag_are_compared_at_one_step():

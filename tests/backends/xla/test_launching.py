@@ -93,6 +93,7 @@ def test_a_launch_that_cannot_work_is_explained(kernel, cell, code):
     assert found.code == code and "xmp.spawn(print)" in found.message
 
 
+@pytest.mark.heavy
 def test_after_the_kernel_has_used_autograd_openmp_and_xla(new_kernel):
     kernel = new_kernel()
     kernel.run("""

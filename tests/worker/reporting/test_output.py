@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 
 def test_output_is_labelled_and_merged(kernel):
     cell = kernel.run("""%%tpu_train --cores 2x2
@@ -55,6 +57,7 @@ plt.show()
     assert cell.stdout == "42\n"
 
 
+@pytest.mark.heavy
 def test_a_million_lines_do_not_flood_the_notebook(kernel):
     cell = kernel.run("%%tpu_train\nfor i in range(500_000):\n    print(tpu.rank, i)")
     assert len(cell.stdout) < 200_000 and "lines not shown" in cell.stdout
