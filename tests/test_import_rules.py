@@ -66,6 +66,7 @@ def test_pure_modules_have_no_clock_and_no_io(name):
     ("modules", "absent"),
     [
         ("tpu_magic.ipython.magics, tpu_magic.cli, tpu_magic.ipython.commands", ["torch", "torch_xla", "numpy"]),
+        ("tpu_magic.worker.launcher", ["torch", "numpy"]),
         ("tpu_magic.worker.launcher, tpu_magic.worker.job", ["IPython", "torch_xla"]),
         ("tpu_magic.backends.xla.runtime", ["IPython", "tpu_magic.backends.xla.virtual.plugin"]),
     ],

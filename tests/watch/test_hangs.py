@@ -48,7 +48,7 @@ def test_collectives_that_do_not_fit(kernel, layout, fault, culprit, said):
     assert said in found.message and f"line 5:  {fault}" in found.message
 
 
-@pytest.mark.parametrize("layout", ["4", "2x2"])
+@pytest.mark.parametrize("layout", [pytest.param("4", marks=pytest.mark.heavy), "2x2"])
 @pytest.mark.parametrize(
     ("fault", "said"),
     [

@@ -25,7 +25,7 @@ from tpu_magic.worker.checks.missing_patches import check_imported_libraries
 from tpu_magic.worker.commands import raise_interrupts, sleep_in_slices
 from tpu_magic.worker.core import Core, JobContext, current, local_cores
 from tpu_magic.worker.debugger import catch_breakpoints
-from tpu_magic.worker.notebook_settings import become_the_notebook, shorten_socket_paths, use_temp_folder
+from tpu_magic.worker.notebook_settings import become_the_notebook
 from tpu_magic.worker.process_exit import exiting_like_python, report_exits, wait_for_programs
 from tpu_magic.worker.reporting.exceptions import note_sudden_ends, reporting_failure
 from tpu_magic.worker.reporting.heartbeat import start_heartbeat
@@ -35,6 +35,7 @@ from tpu_magic.worker.reporting.secrets import watch_the_environment
 from tpu_magic.worker.reporting.tracker_calls import install_forwarding
 from tpu_magic.worker.run_cell import run_cells, take_over_process
 from tpu_magic.worker.runtime import Runtime
+from tpu_magic.worker.temp_folder import shorten_socket_paths, use_temp_folder
 from tpu_magic.worker.training import initial_weights, seeding
 
 _forking = threading.RLock()

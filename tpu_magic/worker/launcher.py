@@ -33,9 +33,9 @@ from tpu_magic.limits import Limits
 from tpu_magic.machine.files import remove_temp_folder
 from tpu_magic.machine.processes import adopt_orphans, descendants, dying_with, kill_family, kill_until_gone
 from tpu_magic.protocol.job import Job
-from tpu_magic.worker.notebook_settings import use_temp_folder
 from tpu_magic.worker.reporting.output import install_streams
 from tpu_magic.worker.runtime import Runtime
+from tpu_magic.worker.temp_folder import use_temp_folder
 
 _PARENT_POLL = 0.25
 # These are imported lazily, so each fork would otherwise import them anew.

@@ -5,25 +5,20 @@ temporary folder, and divides the host's CPUs among the cores.
 """
 
 import contextlib
-import functools
 import importlib
 import os
 import pickle
 import sys
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tpu_magic.patching import CALLER, OPTIONAL, wrap
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.protocol.job import Job, ProcessChanges, Program
 from tpu_magic.transfer.to_cores.process_state import restore_random_states
 from tpu_magic.worker.reporting.tracker_calls import forward_wandb
-
-_LONGEST_SOCKET_PATH = 107
 
 
 def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str]) -> None:
@@ -71,43 +66,6 @@ def adopt_environment(environment: Mapping[str, str], withheld: Mapping[str, str
             return super().pop(name, *default, **keyword)
 
     os.environ.__class__ = Environment
-
-
-def use_temp_folder(folder: str) -> Callable[[], None]:
-    """Puts temporary files with random names into `folder`. Returns the function that undoes this.
-
-    A killed process removes nothing, so each job and launcher has a folder that is removed for it.
-    `tempfile.gettempdir()` stays the notebook's, since a path that the cell builds must mean the same there.
-    """
-    tempfile.tempdir = None
-
-    def choose(usual: Callable[[], str]) -> str:
-        # Code that asks for the folder itself means the one that the notebook has too.
-        makes_a_name = sys._getframe(CALLER).f_globals.get("__name__") in ("tempfile", "multiprocessing.util")
-        return folder if makes_a_name and usual() == os.path.dirname(folder) else usual()
-
-    return wrap("tempfile:gettempdir", choose, OPTIONAL)
-
-
-def shorten_socket_paths() -> None:
-    """Keeps socket paths within the system's limit.
-
-    Loader workers pass tensors through a socket in the temporary folder.
-    """
-
-    def choose(usual: Callable[[str], str], family: str) -> str:
-        address = usual(family)
-        if family != "AF_UNIX" or len(os.fsencode(address)) <= _LONGEST_SOCKET_PATH:
-            return address
-        folder, name = os.path.split(address)
-        return f"/proc/{os.getpid()}/fd/{_opened(folder)}/{name}"
-
-    wrap("multiprocessing.connection:arbitrary_address", choose, OPTIONAL)
-
-
-@functools.cache
-def _opened(folder: str) -> int:
-    return os.open(folder, os.O_PATH)
 
 
 def become_the_notebook(job: Job, program: Program) -> None:
