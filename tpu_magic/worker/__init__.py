@@ -12,7 +12,7 @@ its commands (`commands.py`). The package imports no backend: it is handed a `Ru
 - `cuda/` makes code that was written for a GPU use the TPU.
 - `user_spawn.py` serves a cell that calls `xmp.spawn` itself.
 - `debugger.py` and `core_pdb.py` run the debugger on a core.
-- `notebook_settings.py`, `temp_folder.py` and `process_exit.py` make a fork start like the notebook and end like Python.
+- `notebook_settings.py`, `temp_folder.py` and `process_exit.py` start a fork like the notebook and end it like Python.
 
 Start with `launcher.py`, then read `job.py`, `core.py` and `run_cell.py`.
 """

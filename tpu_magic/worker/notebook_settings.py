@@ -1,7 +1,7 @@
 """Applies the notebook's environment, directory, import path and process state to a job's processes.
 
-A job takes on all of them as it starts, and kept cores then follow what has changed. This module also sets up the
-temporary folder, and divides the host's CPUs among the cores.
+A job takes on all of them as it starts, and kept cores then follow what has changed. This module also divides the
+host's CPUs among the cores.
 """
 
 import contextlib

@@ -57,6 +57,10 @@ class CompileCounts:
         self._native = native
         self._programs, self._counts, self._is_final = -1, Counts(), False
 
+    def list_again(self) -> None:
+        """Makes the next read list the programs. On a busy machine, a waiting one can twice look like a hit."""
+        self._is_final = False
+
     def read(self) -> Counts:
         programs = self._native._get_cache_misses()
         if programs == self._programs and self._is_final:

@@ -92,6 +92,11 @@ class TpuDevice:
     def compiles(self) -> Counts:
         return self._compiles.read()
 
+    def finish(self) -> None:
+        """Waits for the device at the end of a cell, after which the count of compiles is exact."""
+        torch.accelerator.synchronize()
+        self._compiles.list_again()
+
     def is_fusing(self) -> bool:
         """Returns whether operations are held back until a value is needed."""
         return bool(self._modes.eager_mode == self._modes.EagerMode.DEFER_AND_FUSE)

@@ -116,7 +116,7 @@ class TorchTpuRuntime:
     def finish(self, core: Core) -> None:
         core.scalars.release()
         if self._running:
-            torch.accelerator.synchronize()
+            self._running.finish()
         core.state(StepAdvisor).close()
 
     def random_state(self) -> dict[str, Any]:
