@@ -97,7 +97,7 @@ for x in DataLoader(torch.randn(32, 3), 8):
     scaler.step(optimizer)
     scaler.update()
     loss.item()
-    graphs.append(met.metric_data("ExecuteReplicatedTime")[0])
+    graphs.append(sum(met.counter_value(name) or 0 for name in ("CachedCompile", "UncachedCompile")))
 found = str(out.dtype), str(next(model.parameters()).dtype), scaler.get_scale(), out.detach().cpu().numpy().shape
 """)
     assert kernel.value("found") == ("torch.bfloat16", "torch.float32", 1, (8, 1))
