@@ -24,7 +24,7 @@ from throughput import Throughput
 from tpu_magic.cli import main as command_line
 
 TIMED_DRAWING = """
-from tpu_magic.views.widget import WidgetScreen
+from tpu_magic.views.live.screens import WidgetScreen
 drawings, draw = [], globals().get("draw", WidgetScreen.draw)
 def timed_draw(screen, scene):
     at, used = time.monotonic(), time.thread_time()

@@ -43,7 +43,7 @@ def watch_many(hosts: int, seconds: float) -> float:
     """In a kernel, with the live dashboard and the record. Returns the share of a CPU, less that of making reports."""
     from IPython import get_ipython
 
-    from tpu_magic.views.widget import screen_for
+    from tpu_magic.views.live.screens import screen_for
 
     pod, run = ManyHosts(hosts), Run("simulated", Path(tempfile.mkdtemp(dir="."), "run").absolute(), "running")
     presenter = Presenter(run, Heading(pod.layout, "cores"), screen_for(get_ipython()), lambda: DESCRIPTION)

@@ -9,7 +9,7 @@ from tpu_magic.backends.xla.environment import worker_environment
 from tpu_magic.backends.xla.profile import XlaProfile
 from tpu_magic.errors import BadUsage, SetupError
 from tpu_magic.hosts.host import Inspection
-from tpu_magic.hosts.ray.code_upload import modules_under, named_files, travelling_variables
+from tpu_magic.hosts.ray.files.code_upload import modules_under, named_files, travelling_variables
 from tpu_magic.hosts.ray.host_agent import Machine
 from tpu_magic.hosts.ray.install import check_alike, plan_alike
 from tpu_magic.hosts.ray.slices import Node, PodRequest, candidates, runtime_variables

@@ -6,8 +6,7 @@ holds only tensors and plain data, so that opening one runs no code.
 - `files.py` names, writes and removes the files, and `superseded.py` those that other runs have left.
 - `state.py` converts models and optimizers, `shard_files.py` stores sharded ones, and `secret_texts.py` masks secrets.
 - `reading.py` opens our checkpoints, and `without_code.py` those of other libraries.
-- `inventory.py` lists all that a training loop can reach, and `stamps.py` and `digests.py` sum each part up.
-- `loop_state.py` and `loop_values.py` save and restore the parts that the loop has changed.
+- `loop/` finds, saves and restores whatever else a training loop has changed.
 - `comparison.py` and `settings.py` tell whether a resume goes on with the same training.
 
 Start with `files.py`, `state.py` and `reading.py`.

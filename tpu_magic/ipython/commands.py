@@ -29,8 +29,8 @@ from tpu_magic.setup.doctor import examine
 from tpu_magic.setup.setup import Setup, prove
 from tpu_magic.source.cell import cell_program, parse_cell
 from tpu_magic.views.checklist import Checklist, NotebookChecklist
+from tpu_magic.views.live.screens import is_attended, screen_for
 from tpu_magic.views.text import listed
-from tpu_magic.views.widget import is_attended, screen_for
 
 
 class MagicCommands:

@@ -12,8 +12,8 @@ from tpu_magic.run.platform_secrets import known_secrets
 from tpu_magic.transfer.secret_filter import SecretFilter
 from tpu_magic.views import html as h
 from tpu_magic.views.checklist import Checklist
+from tpu_magic.views.live.screens import is_attended
 from tpu_magic.views.text import listed, with_reasons
-from tpu_magic.views.widget import is_attended
 
 
 class KernelRestarting(Exception):

@@ -11,8 +11,10 @@ its commands (`commands.py`). The package imports no backend: it is handed a `Ru
 - `checks/` notices a training that runs, but is wrong or slow.
 - `speed/` says why a loop compiles again, and pads batches for `--buckets`.
 - `cuda/` makes code that was written for a GPU use the TPU.
+- `estimate/` traces a cell without computing it, for `--estimate`.
+- `torch_patching/` has the means by which these and the backends get in front of torch's functions.
 - `user_spawn.py` serves a cell that calls `xmp.spawn` itself.
-- `debugger.py` and `core_pdb.py` run the debugger on a core.
+- `debugging/` runs the debugger on a core.
 - `notebook_settings.py`, `temp_folder.py` and `process_exit.py` start a fork like the notebook and end it like Python.
 
 Start with `launcher.py`, then read `job.py`, `core.py` and `run_cell.py`.

@@ -24,7 +24,7 @@ from tpu_magic.worker import cuda
 from tpu_magic.worker.checks.missing_patches import check_imported_libraries
 from tpu_magic.worker.commands import raise_interrupts, sleep_in_slices
 from tpu_magic.worker.core import Core, JobContext, current, local_cores
-from tpu_magic.worker.debugger import catch_breakpoints
+from tpu_magic.worker.debugging.debugger import catch_breakpoints
 from tpu_magic.worker.notebook_settings import become_the_notebook
 from tpu_magic.worker.process_exit import exiting_like_python, report_exits, wait_for_programs
 from tpu_magic.worker.reporting.exceptions import note_sudden_ends, reporting_failure

@@ -38,7 +38,7 @@ from tpu_magic.worker.commands import Commands
 from tpu_magic.worker.core import Core, OpenFile, current, local_cores, set_local_cores
 from tpu_magic.worker.cuda.mixing import mixing
 from tpu_magic.worker.cuda.variables import DeviceVariables
-from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.debugging.debugger import Debugger
 from tpu_magic.worker.notebook_settings import follow_the_notebook
 from tpu_magic.worker.reporting.exceptions import TimeUp, report_failure
 from tpu_magic.worker.reporting.heartbeat import count_compiles_from_here, publish_compiles, publish_graphs

@@ -2,8 +2,9 @@
 
 The kernel uses `profile.py`, with `packages.py`, `environment.py` and `guard.py`. The launcher loads `runtime.py`,
 which installs the patches. The job process forks one rank for each core (`spawn.py`). Each rank sets its variables,
-starts its device (`device.py`) and joins the process group (`process_group.py`) before the cell begins. `hooks.py`,
-`collectives.py` and `ddp.py` then report its steps, waits and collectives.
+starts its device (`device.py`) and joins the process group (`distributed/`) before the cell begins. `hooks.py` and
+`compiles.py` then report its steps, waits and compiles. `norms.py` corrects an operator, and `frameworks.py` refuses
+the frameworks that would train wrongly.
 
 Neither the launcher nor a job process that forks ranks may ask TorchTPU's runtime anything. It reads `WORLD_SIZE` and
 the like once, and the ranks would inherit a world of one.

@@ -12,7 +12,7 @@ from tpu_magic.patching import OPTIONAL, Feature, wrap
 from tpu_magic.protocol import counters as c
 from tpu_magic.worker.checks.training_warnings import StepAdvisor
 from tpu_magic.worker.core import Core, current, local_cores
-from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.debugging.debugger import Debugger
 from tpu_magic.worker.reporting.step_hooks import after_sync, install_step_hooks
 from tpu_magic.worker.training.placement import swap_parameters
 

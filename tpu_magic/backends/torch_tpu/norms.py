@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tpu_magic.patching import Feature
-from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
+from tpu_magic.worker.torch_patching.builtin_functions import wrap_builtin
 
 
 def install() -> None:

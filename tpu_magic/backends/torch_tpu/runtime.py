@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpu_magic.backends.torch_tpu import collectives, ddp, frameworks, hooks, process_group
-from tpu_magic.backends.torch_tpu.collectives import in_buckets
+from tpu_magic.backends.torch_tpu import frameworks, hooks
 from tpu_magic.backends.torch_tpu.compiles import use_compile_caches
 from tpu_magic.backends.torch_tpu.device import HostDevice, TpuDevice
+from tpu_magic.backends.torch_tpu.distributed import collectives, ddp, process_group
+from tpu_magic.backends.torch_tpu.distributed.collectives import in_buckets
 from tpu_magic.backends.torch_tpu.environment import DEVICE, ON_THE_HOST, pod_topology
 from tpu_magic.backends.torch_tpu.hooks import WaitedForTheDevice
 from tpu_magic.backends.torch_tpu.spawn import Ranks

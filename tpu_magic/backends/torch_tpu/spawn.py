@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tpu_magic.backends.torch_tpu import collectives, process_group
+from tpu_magic.backends.torch_tpu.distributed import collectives, process_group
 from tpu_magic.backends.torch_tpu.environment import pod_variables, rank_variables, slice_variables, variables_of_one
 from tpu_magic.protocol import counters as c
 from tpu_magic.worker.core import Core

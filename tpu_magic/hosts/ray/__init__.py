@@ -7,11 +7,10 @@ the views are the same as on one machine.
 
 - The kernel runs `host.py` and `install.py`. It never imports Ray, which ends a driver whose head has died.
 - The driver (`driver.py`) is a process of its own. It reserves a slice (`reservation.py`, `slices.py`), sends each
-  request to the hosts (`pod_job.py`), joins their reports (`merge_reports.py`) and copies files (`file_sync.py`,
-  `code_upload.py`).
+  request to the hosts (`pod_job.py`), joins their reports (`merge_reports.py`) and copies files (`files/`).
 - Each host has an actor (`actor.py`) with a host agent (`host_agent.py`), which drives a `LocalHost`. It keeps a copy
-  of the notebook's files (`host_files.py`), and passes values between the hosts' cores (`exchange_server.py`). The
-  driver reaches all of these with a `RemoteCall` (`remote_call.py`).
+  of the notebook's files, and passes values between the hosts' cores (`exchange_server.py`). The driver reaches all of
+  these with a `RemoteCall` (`remote_call.py`).
 
 A map slot runs one job at a time. Slot 0 is the whole pod, and the others each run the items of a map.
 

@@ -15,9 +15,9 @@ from typing import Any
 from tpu_magic.backends.profile import Profile
 from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import SetupError
-from tpu_magic.hosts.ray.file_sync import FileSync
+from tpu_magic.hosts.ray.files.file_sync import FileSync
+from tpu_magic.hosts.ray.files.host_files import HostFiles
 from tpu_magic.hosts.ray.host_agent import HostAgent
-from tpu_magic.hosts.ray.host_files import HostFiles
 from tpu_magic.hosts.ray.pod_job import InputUploads, PodJob
 from tpu_magic.hosts.ray.remote_call import Answer, RemoteCall, remote
 from tpu_magic.hosts.ray.reservation import HostGone, HostHandle, Reservation, ask_all, connect

@@ -21,7 +21,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis, finding
 from tpu_magic.errors import SetupError
 from tpu_magic.hosts.host import Host, Inspection
 from tpu_magic.hosts.local.launcher_client import import_path
-from tpu_magic.hosts.ray.code_upload import own_entries, package_parents, travelling_variables
+from tpu_magic.hosts.ray.files.code_upload import own_entries, package_parents, travelling_variables
 from tpu_magic.hosts.ray.host_agent import HostAgent, Machine
 from tpu_magic.hosts.ray.merge_reports import blank, without_news
 from tpu_magic.hosts.ray.remote_call import remote

@@ -23,7 +23,7 @@ from tpu_magic.diagnosis.catalogue import Diagnosis
 from tpu_magic.hosts.host import Host, Inspection
 from tpu_magic.hosts.local.host import LocalHost
 from tpu_magic.hosts.ray.exchange_server import ExchangeServer, ExchangeState
-from tpu_magic.hosts.ray.host_files import HostFiles, is_inside
+from tpu_magic.hosts.ray.files.host_files import HostFiles, is_inside
 from tpu_magic.hosts.ray.remote_call import Answer, RemoteCall, remote
 from tpu_magic.hosts.ray.slices import Node, runtime_variables
 from tpu_magic.install.inspection import Installed

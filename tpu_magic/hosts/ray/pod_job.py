@@ -20,10 +20,10 @@ import ray
 
 from tpu_magic.faults import FaultGuard
 from tpu_magic.hosts.host import Host
-from tpu_magic.hosts.ray.code_upload import named_files, own_modules
-from tpu_magic.hosts.ray.file_sync import CHUNK, FileSync, SyncJob
+from tpu_magic.hosts.ray.files.code_upload import named_files, own_modules
+from tpu_magic.hosts.ray.files.file_sync import CHUNK, FileSync, SyncJob
+from tpu_magic.hosts.ray.files.host_files import files_under, is_inside
 from tpu_magic.hosts.ray.host_agent import HostAgent, HostReport, SlotAgent
-from tpu_magic.hosts.ray.host_files import files_under, is_inside
 from tpu_magic.hosts.ray.merge_reports import ReportMerger
 from tpu_magic.hosts.ray.remote_call import RemoteCall, remote
 from tpu_magic.hosts.ray.reservation import HostGone, HostHandle, answers, ask_all

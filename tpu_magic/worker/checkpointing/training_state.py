@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy
 
 from tpu_magic.checkpoints import comparison, state
-from tpu_magic.checkpoints.digests import SAMPLE, digest
-from tpu_magic.checkpoints.inventory import Inventory, Part
-from tpu_magic.checkpoints.loop_state import LARGEST_IN_DATA, LoopState
-from tpu_magic.checkpoints.loop_values import encoded
+from tpu_magic.checkpoints.loop.digests import SAMPLE, digest
+from tpu_magic.checkpoints.loop.inventory import Inventory, Part
+from tpu_magic.checkpoints.loop.loop_state import LARGEST_IN_DATA, LoopState
+from tpu_magic.checkpoints.loop.loop_values import encoded
 from tpu_magic.masking import Masker, names_a_secret
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.source.loop_code import Code, Loop, checkpointed_loop, epochs_loop, outer_counters, resumed_loop

@@ -14,9 +14,9 @@ from tpu_magic.protocol.frames import is_users_code
 from tpu_magic.source.devices import names_a_gpu
 from tpu_magic.worker.checks.replicas import Replicas
 from tpu_magic.worker.core import current, local_cores
-from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
 from tpu_magic.worker.cuda.sparse import dense
 from tpu_magic.worker.reporting.adaptations import CUDA, Adaptations, note
+from tpu_magic.worker.torch_patching.builtin_functions import wrap_builtin
 from tpu_magic.worker.training.placement import swap_parameters
 
 _FROM_DATA = ("tensor", "as_tensor", "asarray")

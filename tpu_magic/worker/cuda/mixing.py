@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tpu_magic.patching import unpatched
 from tpu_magic.worker.core import Core
-from tpu_magic.worker.function_modes import switch
+from tpu_magic.worker.torch_patching.function_modes import switch
 from tpu_magic.worker.training.placement import move_tensor_in_place, tensors_in
 
 # These take tensors on two devices anywhere.

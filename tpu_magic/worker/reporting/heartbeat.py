@@ -11,7 +11,7 @@ from tpu_magic.protocol import events as e
 from tpu_magic.protocol.frames import user_line
 from tpu_magic.worker.commands import follow_commands
 from tpu_magic.worker.core import Core, core_of, local_cores
-from tpu_magic.worker.debugger import examine_failures
+from tpu_magic.worker.debugging.debugger import examine_failures
 from tpu_magic.worker.process_exit import WritingThreads
 from tpu_magic.worker.reporting.stacks import where_threads_are
 

@@ -15,10 +15,10 @@ from tpu_magic.patching import unpatched
 from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import quoted, user_frame
 from tpu_magic.worker.core import Core
-from tpu_magic.worker.function_modes import switch
 from tpu_magic.worker.speed.buckets import Buckets
 from tpu_magic.worker.speed.causes import Cause, Recorded, find_cause
 from tpu_magic.worker.speed.flops import flops_of
+from tpu_magic.worker.torch_patching.function_modes import switch
 
 _QUIET_GRAPHS, _KEPT_GRAPHS, _WINDOW = 8, 8, 32
 _MOST_OPERATIONS, _MOST_ITEMS = 200_000, 8

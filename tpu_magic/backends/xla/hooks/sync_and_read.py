@@ -27,7 +27,7 @@ from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol import counters as c
 from tpu_magic.worker.commands import Commands
 from tpu_magic.worker.core import Core, current, local_cores
-from tpu_magic.worker.debugger import Debugger
+from tpu_magic.worker.debugging.debugger import Debugger
 from tpu_magic.worker.reporting.stacks import wait_for_sampler
 from tpu_magic.worker.reporting.step_hooks import after_sync
 from tpu_magic.worker.speed.recording import Recompiles

@@ -14,12 +14,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tpu_magic.backends.xla.native import native, unwatched
-from tpu_magic.backends.xla.operators.overriding import is_computing, override
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import Frame, is_library, is_ours, user_frame
 from tpu_magic.worker.core import Core, current
 from tpu_magic.worker.reporting.exceptions import found_late
+from tpu_magic.worker.torch_patching.operators import is_computing, override
 
 _LARGEST_COPY, _READ_EVERY, _MOST_LINES = 2**18, 256, 64
 # A mix of two labels may exceed 1 by rounding.

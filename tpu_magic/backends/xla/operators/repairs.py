@@ -13,10 +13,10 @@ import torch_xla.runtime as xr
 from torch.utils._pytree import tree_map_only
 
 from tpu_magic.backends.xla.operators import packed_sequences
-from tpu_magic.backends.xla.operators.overriding import override
 from tpu_magic.patching import OPTIONAL, Feature
-from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
 from tpu_magic.worker.reporting.adaptations import note
+from tpu_magic.worker.torch_patching.builtin_functions import wrap_builtin
+from tpu_magic.worker.torch_patching.operators import override
 
 Original = Callable[..., Any]
 _BY_A_VECTOR_OF_INDEXES = """

@@ -16,7 +16,7 @@ from torch.nn import functional
 from tpu_magic.backends.xla.single.splitting import BatchSplitter
 from tpu_magic.patching import OPTIONAL, wrap
 from tpu_magic.worker.core import current
-from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
+from tpu_magic.worker.torch_patching.builtin_functions import wrap_builtin
 
 _SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 _RARE_OPTIONS = ("bias_k", "bias_v", "static_k", "static_v")

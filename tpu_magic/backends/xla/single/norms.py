@@ -12,7 +12,7 @@ import torch
 
 from tpu_magic.backends.xla.operators.repairs import normalized_by
 from tpu_magic.patching import OPTIONAL
-from tpu_magic.worker.cuda.builtin_patches import wrap_builtin
+from tpu_magic.worker.torch_patching.builtin_functions import wrap_builtin
 
 
 def install() -> None:

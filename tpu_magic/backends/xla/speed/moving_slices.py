@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from tpu_magic.backends.xla.native import native, unwatched
-from tpu_magic.backends.xla.operators.overriding import is_computing, override
 from tpu_magic.backends.xla.speed.graphs import Graphs
 from tpu_magic.protocol.frames import is_ours
 from tpu_magic.worker.core import Core, current
+from tpu_magic.worker.torch_patching.operators import is_computing, override
 
 _MOST_LINES = 4096
 

@@ -22,8 +22,8 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tpu_magic.checkpoints.digests import SAMPLE, WHOLE, digest
-from tpu_magic.checkpoints.stamps import (
+from tpu_magic.checkpoints.loop.digests import SAMPLE, WHOLE, digest
+from tpu_magic.checkpoints.loop.stamps import (
     data_text,
     generator_state,
     is_large,

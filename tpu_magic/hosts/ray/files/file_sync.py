@@ -17,7 +17,7 @@ from typing import BinaryIO
 import ray
 
 from tpu_magic.diagnosis.catalogue import finding
-from tpu_magic.hosts.ray.host_files import HostFiles, Piece, Stamp, files_under, is_inside, stamp_of
+from tpu_magic.hosts.ray.files.host_files import HostFiles, Piece, Stamp, files_under, is_inside, stamp_of
 from tpu_magic.hosts.ray.remote_call import RemoteCall, remote
 from tpu_magic.hosts.ray.reservation import HostGone, HostHandle, answers, ask_all
 from tpu_magic.machine.files import make_private_folder, replacing

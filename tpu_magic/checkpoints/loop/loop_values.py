@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from tpu_magic.checkpoints import state
-from tpu_magic.checkpoints.inventory import GENERATORS, generator_state
+from tpu_magic.checkpoints.loop.inventory import GENERATORS, generator_state
 from tpu_magic.transfer.models import ATOMS, is_model, unwrapped
 from tpu_magic.transfer.to_notebook.update_in_place import container_recipe, fill, is_frame
 

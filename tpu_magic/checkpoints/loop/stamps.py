@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from tpu_magic.checkpoints.digests import SAMPLE, WHOLE, digest
+from tpu_magic.checkpoints.loop.digests import SAMPLE, WHOLE, digest
 from tpu_magic.transfer.models import ATOMS, is_model, is_optimizer
 from tpu_magic.transfer.pickle_file import PickleTarget
 from tpu_magic.transfer.pickling import Pickler

@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 import torch
 
-from tpu_magic.checkpoints.inventory import Inventory, Part, set_attribute
-from tpu_magic.checkpoints.loop_values import decoded, encoded, put_into
+from tpu_magic.checkpoints.loop.inventory import Inventory, Part, set_attribute
+from tpu_magic.checkpoints.loop.loop_values import decoded, encoded, put_into
 from tpu_magic.checkpoints.state import Copier
 from tpu_magic.transfer.models import is_model
 from tpu_magic.transfer.places import MISSING

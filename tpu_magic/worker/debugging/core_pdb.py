@@ -16,7 +16,7 @@ from IPython.core.debugger import Pdb
 from tpu_magic.protocol.frames import is_library, is_ours
 
 if TYPE_CHECKING:
-    from tpu_magic.worker.debugger import Debugger
+    from tpu_magic.worker.debugging.debugger import Debugger
 
 _making = threading.Lock()
 

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
-from tpu_magic.hosts.ray.host_files import files_under, is_inside, stamp_of
+from tpu_magic.hosts.ray.files.host_files import files_under, is_inside, stamp_of
 from tpu_magic.protocol.frames import is_library
 from tpu_magic.protocol.job import Cell
 from tpu_magic.units import GIB, MIB, size

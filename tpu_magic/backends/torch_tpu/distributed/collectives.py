@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import traceable_collective_remaps
 
-from tpu_magic.backends.torch_tpu.process_group import wrap_in_both
+from tpu_magic.backends.torch_tpu.distributed.process_group import wrap_in_both
 from tpu_magic.patching import Feature, wrap
 from tpu_magic.protocol import counters as c
 from tpu_magic.protocol.frames import user_frame

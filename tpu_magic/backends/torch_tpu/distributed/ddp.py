@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from tpu_magic.backends.torch_tpu.collectives import watched
+from tpu_magic.backends.torch_tpu.distributed.collectives import watched
 from tpu_magic.patching import Feature, wrap
 from tpu_magic.worker.checks.training_warnings import StepAdvisor
 from tpu_magic.worker.core import current

@@ -66,7 +66,7 @@ class Debugger:
             core.warn(finding("breakpoint-skipped", message, fix="use `num_workers=0`." if is_a_fork else ""))
 
     def _own_pdb(self) -> Any:
-        from tpu_magic.worker.core_pdb import CorePdb
+        from tpu_magic.worker.debugging.core_pdb import CorePdb
 
         thread = threading.get_ident()
         return self._pdb.get(thread) or self._pdb.setdefault(thread, CorePdb.attached_to(self))
