@@ -43,6 +43,10 @@ class Tpu(NamedTuple):
         return f"{self.chip}-{self.devices * (2 if self.chip in _TWO_CORES_A_DEVICE else 1)}"
 
 
+def figures_of(chip: str) -> Figures:
+    return FIGURES.get(chip, FIGURES[USUAL_CHIP])
+
+
 def parse_tpu(text: str) -> Tpu:
     match = re.fullmatch(r"(?:tpu[ _-]?)?([a-z\d]+)(?:[ _–-]+([1-9]\d{0,4}))?", text.strip().lower())
     chip = _SPELLINGS.get(match[1], match[1]) if match else ""
@@ -62,7 +66,7 @@ def state_to_expect(size: int, *, is_trained: bool) -> int:
 
 
 def needs_sharding(expected_state: int, chip: str) -> bool:
-    return expected_state > FIGURES.get(chip, FIGURES[USUAL_CHIP]).memory / 2
+    return expected_state > figures_of(chip).memory / 2
 
 
 def shard_counts(shape: tuple[int, ...], chips: int) -> tuple[int, ...]:

@@ -138,6 +138,7 @@ class Tracing:
 
     mode: Mode
     chips: int
+    is_offline: bool = False
 
     @property
     def is_per_core(self) -> bool:

@@ -1,6 +1,6 @@
 """Runs the notebook's side of the debugger: one prompt, for whichever cores are paused.
 
-Frames cannot be sent, so the debugger itself runs on the core (`worker/debugging/debugger.py`), and only lines of text cross.
+Frames cannot be sent, so the debugger itself runs on the core (`worker/debugging/`), and only lines of text cross.
 """
 
 import re

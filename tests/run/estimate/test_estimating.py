@@ -1,5 +1,7 @@
 """`--estimate` in a real kernel."""
 
+import select
+import socket
 from importlib.util import find_spec
 
 import pytest
@@ -124,6 +126,11 @@ def test_what_cannot_be_traced_is_named_with_its_line(kernel, line):
     assert (kernel.directory / "mine").read_text() == "mine" and kernel.last("run.estimate") is None
 
 
+@pytest.mark.parametrize("line", ["{}['meta']", "raise PermissionError(13, 'Permission denied', 'data.csv')"])
+def test_the_users_own_error_is_not_put_down_to_the_estimate(kernel, line):
+    assert kernel.fail(f"%%tpu_train --estimate{LOOP.format(before=line)}")[1].code == "user-error"
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -246,12 +253,18 @@ def test_a_large_model_is_sharded_by_default_and_takes_no_ram(kernel):
     assert ("`--shard on`", "fits", sharded["high"]) in whole["remedies"]
 
 
-def test_a_run_that_is_out_of_memory_gets_the_figures(kernel):
-    code = DEEP.format(width=1024, rows=512, autocast=False).replace(
-        "model = ",
-        "if tpu.device.type == 'xla':\n    raise RuntimeError('Ran out of memory in memory space hbm')\nmodel = ",
-    )
-    _, found = kernel.fail(f"%%tpu_train{code}")
+def test_a_run_that_is_out_of_memory_gets_the_figures_and_repeats_no_request(kernel):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        _, found = kernel.fail(f"""%%tpu_train
+import contextlib, socket
+with contextlib.suppress(OSError):
+    socket.create_connection({server.getsockname()}).close()
+if tpu.device.type == 'xla':
+    raise RuntimeError('Ran out of memory in memory space hbm')
+os.makedirs("deep"), open("made", "w").close(), os.rename("made", "deep/made")
+{DEEP.format(width=1024, rows=512, autocast=False)}""")
+        server.accept()[0].close()
+        assert select.select([server], [], [], 0)[0] == []
     assert found.code == "hbm-oom" and "most of it for activations" in found.message and "use a batch of" in found.fix
 
 

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.protocol.estimate import Block, Footprint
+from tpu_magic.diagnosis.catalogue import finding
+from tpu_magic.protocol.estimate import Block, Estimate, Footprint, Remedy
+from tpu_magic.run.estimate.out_of_memory import worded
 from tpu_magic.run.estimate.sizing import estimate, padding
 from tpu_magic.tpus import Tpu, parse_tpu, shard_counts
 
@@ -49,3 +51,19 @@ def test_the_range_is_ordered_and_a_batch_that_is_offered_fits(width, rows, leng
         found.low > found.limit,
     )
     assert all(own.high <= found.limit for own in found.remedies if own.change.startswith("a batch"))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "of_the_remedies", "advice"),
+    [
+        ("fits", ["fits"], "the first step should fit"),
+        ("too-large", ["unsure", "fits"], "use change 1, which needs"),
+        ("too-large", ["unsure", "too-large"], "try change 0, which needs"),
+        ("too-large", ["too-large"], "take a smaller model"),
+        ("unsure", [], "the usual advice"),
+    ],
+)
+def test_a_run_that_was_out_of_memory_is_advised_the_smallest_change(verdict, of_the_remedies, advice):
+    remedies = tuple(Remedy(f"change {at}", own, 1, 2) for at, own in enumerate(of_the_remedies))
+    figures = Estimate(verdict, 2, 4, 3, 0, parts={"weights": 1}, remedies=remedies)
+    assert worded(finding("hbm-oom", "Full.", fix="the usual advice"), figures).fix.startswith(advice)

@@ -11,7 +11,7 @@ from tpu_magic.machine.layout import layout_of
 from tpu_magic.machine.platform import detect_platform, home
 from tpu_magic.protocol.job import Layout
 from tpu_magic.run import platform_secrets
-from tpu_magic.run.estimate.tracing import ONE_PROCESS, Trace, Tracer
+from tpu_magic.run.estimate.tracing import ONE_PROCESS, Trace, TracingJob
 from tpu_magic.run.reporting.description import describe_request
 from tpu_magic.run.reporting.presenter import Presenter
 from tpu_magic.run.request import Request
@@ -50,17 +50,17 @@ class Estimator:
         session.run_index.note_run()
         with interrupt_told_briefly(lambda: run.diagnosis), contextlib.ExitStack() as stack:
             try:
-                tracer = Tracer(session, request, _wanted_tpu(session, request), stack)
+                job = TracingJob(session, request, _wanted_tpu(session, request), stack)
             except RunError as error:
                 run.diagnosis = error.diagnosis
                 raise
             of_the_user = stack.enter_context(interrupts_deferred())
-            run.status, run.mode, tpu = "running", tracer.mode, tracer.tpu
+            run.status, run.mode, tpu = "running", job.mode, job.tpu
             layout = Layout("tpu", tpu.devices, chip=tpu.chip)
             description = functools.partial(
-                describe_request, request, layout, tracer.mode, session.run_index.notebook, tracer.packed_cell.inputs
+                describe_request, request, layout, job.mode, session.run_index.notebook, job.packed_cell.inputs
             )
-            heading = Heading(ONE_PROCESS, "single", estimate_for=f"a TPU {tpu}, mode {tracer.mode}")
+            heading = Heading(ONE_PROCESS, "single", estimate_for=f"a TPU {tpu}, mode {job.mode}")
             presenter = Presenter(run, heading, self._frontend.open_screen(), description)
 
             def show(decision: Decision) -> None:
@@ -70,7 +70,7 @@ class Estimator:
             facts: list[str] = []
             try:
                 facts = self._conclude(
-                    tracer.trace(run, lambda: of_the_user() + session.wants_stop, show, presenter.pressed)
+                    job.trace(run, lambda: of_the_user() + session.wants_stop, show, presenter.pressed)
                 )
             finally:
                 run.status = "failed" if run.status == "running" else run.status

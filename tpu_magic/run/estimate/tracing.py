@@ -34,6 +34,13 @@ _UNTRACEABLE = {
 }
 # Under these, the message would speak of a TPU that has had no part in the failure.
 _OF_THE_DEVICE = ("xla-limitation", "unknown")
+# These are errors about the meta device, our own refusal, and Landlock's refusal in a native library's words.
+# Python's own "Permission denied" is the user's, since we refuse Python's writes before the system can.
+_OF_TRACING = re.compile(
+    r"(?i)\bmeta (tensor|device|kernel)|\bdevices?\b[^.]{0,40}\bmeta\b|'Meta' backend|An estimate changes no file"
+    r"|(?<!\[Errno 13\] )Permission denied|RuntimeError: File .* cannot be opened"
+)
+_FROM_THE_CACHES = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 _MADE_UP = "An estimate makes up the values that come from the device, so the real run may get past this line."
 
 
@@ -46,10 +53,12 @@ class Trace:
     estimate: Estimate | None
 
 
-class Tracer:
+class TracingJob:
     """Traces one request. Leaving `stack` frees its inputs."""
 
-    def __init__(self, session: Session, request: Request, tpu: Tpu, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, session: Session, request: Request, tpu: Tpu, stack: contextlib.ExitStack, *, is_offline: bool = False
+    ) -> None:
         own = request.options
         # Flags that would save, resume, report or keep anything have no part in it.
         options = RunOptions(own.mode, send=own.send, seed=own.seed, buckets=own.buckets, shard=own.shard)
@@ -63,9 +72,9 @@ class Tracer:
             real,
             mode="single",
             layout=ONE_PROCESS,
-            environment=session.tracing_environment(),
+            environment=session.tracing_environment() | (_FROM_THE_CACHES if is_offline else {}),
             compile_cache="",
-            tracing=Tracing(real.mode, real.layout.cores),
+            tracing=Tracing(real.mode, real.layout.cores, is_offline),
         )
 
     def trace(
@@ -91,13 +100,12 @@ class Tracer:
             monitor = Monitor(job, cell, request.options, job.clock())
             ending = group.run(cell, self._inputs, monitor, interrupted, pressed)
         ending = monitor.settle(ending)
+        ending = replace(ending, diagnosis=ending.diagnosis and _for_an_estimate(ending.diagnosis))
         if not found:
-            return Trace(replace(ending, diagnosis=ending.diagnosis and _for_an_estimate(ending.diagnosis)), None, None)
+            return Trace(ending, None, None)
         assert job.tracing
         can_shard = self._session.profile.splits_batches
         sized = estimate(found[0], self.tpu, is_per_core=job.tracing.is_per_core, shard=job.shard, can_shard=can_shard)
-        if ending.diagnosis:
-            ending = replace(ending, diagnosis=_for_an_estimate(ending.diagnosis))
         return Trace(ending, found[0], sized)
 
 
@@ -108,9 +116,7 @@ def _refuse_the_untraceable(packed_cell: PackedCell) -> None:
 
 
 def _for_an_estimate(found: Diagnosis) -> Diagnosis:
-    is_about_tracing = re.search(
-        r"(?i)\bmeta\b|An estimate changes no file|Permission denied|cannot be opened", found.headline
-    )
+    is_about_tracing = _OF_TRACING.search(found.headline)
     if found.code != "not-traceable" and (found.code in _OF_THE_DEVICE or is_about_tracing):
         return finding("not-traceable", found.message, details=found.details)
     return replace(found, message=f"{found.message}\n{_MADE_UP}") if found.code == "user-error" else found

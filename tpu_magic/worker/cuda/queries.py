@@ -17,12 +17,11 @@ from tpu_magic.diagnosis.catalogue import finding
 from tpu_magic.errors import RunError
 from tpu_magic.patching import CALLER, OPTIONAL, Feature, wrap
 from tpu_magic.protocol.frames import is_users_code
-from tpu_magic.units import GIB, size
+from tpu_magic.tpus import figures_of
+from tpu_magic.units import size
 from tpu_magic.worker.core import current, local_cores
 from tpu_magic.worker.training.seeding import device_state, seed_device, set_device_state
 
-# The memory of one core, for where the runtime cannot say. Virtual cores answer as a v5e.
-_MEMORY = {"v2": 8 * GIB, "v4": 32 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB, "7x": 96 * GIB}
 # Code asks for it to learn whether there is bfloat16.
 _CAPABILITY = (8, 0)
 _WITHOUT_EFFECT = """
@@ -49,7 +48,7 @@ def _memory() -> tuple[int, int]:
     core = current()
     is_known = core.runtime.is_started() and not core.job.layout.virtual
     used, limit = core.runtime.device_memory(core.runtime.device_index()) if is_known else (0, 0)
-    return used, limit or _MEMORY.get(core.job.layout.chip, 16 * GIB)
+    return used, limit or figures_of(core.job.layout.chip).memory
 
 
 def _properties() -> SimpleNamespace:

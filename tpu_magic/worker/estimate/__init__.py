@@ -9,5 +9,5 @@ backend is needed. `run/estimate/` turns what is found here into a verdict.
 - `variants.py` traces the model again, with autocast and with gradient checkpointing.
 - `batches.py` looks through a loader, to count its shapes and to trace its largest batch.
 - `runtime.py` and `libraries.py` stand in for the TPU before our own code and before other libraries.
-- `scratch_files.py` and `write_guard.py` keep the user's files as they are.
+- `scratch_files.py` and `guards.py` keep the user's files as they are.
 """

@@ -4,19 +4,17 @@ The CPU's switch stands for the device's, since activation checkpointing restore
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tpu_magic.patching import Feature, wrap
+from tpu_magic.worker.torch_patching.operators import override
 
-_KEYS = torch._C.DispatchKey
 # torch makes `linear`, `matmul` and the others from these.
 _NARROW = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "scaled_dot_product_attention")
 _WIDE = ("_log_softmax", "mse_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
-_library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
@@ -25,14 +23,7 @@ def install() -> None:
         wrap(f"torch:{name}", _ask_for_the_cpu, Feature.GPU_CODE)
     for names, dtype in ((_NARROW, torch.bfloat16), (_WIDE, torch.float32)):
         for name in names:
-            operator = getattr(torch.ops.aten, name).default
-            has_formula = operator.has_kernel_for_dispatch_key(_KEYS.Autograd)
-            original = functools.partial(
-                operator._op_dk, _KEYS.Autograd if has_formula else _KEYS.CompositeImplicitAutograd
-            )
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about replacing a kernel
-                _library.impl(name, functools.partial(_casting, original, dtype), "AutogradMeta")
+            override(name, functools.partial(_casting, dtype), "Meta")
 
 
 def _ask_for_the_cpu(ask: Callable[..., Any], *device_type: str) -> Any:
@@ -51,7 +42,7 @@ def _as_the_cpus(
     initialize(context, "cpu", torch.bfloat16, bool(enabled) and dtype != torch.float32, *args, **kwargs)
 
 
-def _casting(original: Callable[..., Any], dtype: Any, *args: Any, **kwargs: Any) -> Any:
+def _casting(dtype: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_autocast_enabled("cpu"):
         return original(*args, **kwargs)
 

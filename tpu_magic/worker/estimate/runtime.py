@@ -11,6 +11,7 @@ from tpu_magic.patching import OPTIONAL, substitute, wrap
 from tpu_magic.protocol.job import Job, Layout
 from tpu_magic.worker.core import Core, current
 from tpu_magic.worker.estimate import autocast, batches, libraries, tracer
+from tpu_magic.worker.estimate.guards import refuse_the_network
 from tpu_magic.worker.estimate.scratch_files import redirect_writes
 from tpu_magic.worker.estimate.tracer import META, Tracer
 from tpu_magic.worker.training.device_loader import OnDevice
@@ -55,6 +56,8 @@ class TracingRuntime:
         job_process.world_size = job.tracing.chips if job.tracing.is_per_core else 1
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         redirect_writes()
+        if job.tracing.is_offline:
+            refuse_the_network()
         job_process.state(Tracer).operations.__enter__()
 
     def uploaded(self, source: Any, tensor: Any) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from tpu_magic.patching import OPTIONAL, substitute, wrap
 from tpu_magic.units import GIB
-from tpu_magic.worker.estimate.write_guard import REFUSAL, WRITING, refuse_writes
+from tpu_magic.worker.estimate.guards import REFUSAL, WRITING, refuse_writes
 from tpu_magic.worker.temp_folder import use_temp_folder
 
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")

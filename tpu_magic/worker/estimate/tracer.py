@@ -26,7 +26,7 @@ from tpu_magic.worker.estimate.layers import Layers
 from tpu_magic.worker.estimate.operations import Operations
 from tpu_magic.worker.estimate.variants import ModelCall, trace_variants
 from tpu_magic.worker.reporting.loop_progress import Round, rounds_around
-from tpu_magic.worker.training.placement import map_batch, move_tensor_in_place, tensors_in
+from tpu_magic.worker.training.placement import batch_axis, map_batch, move_tensor_in_place, tensors_in
 
 META = torch.device("meta")
 # How long we wait for a first step, and how many steps for an optimizer that steps more rarely than another.
@@ -153,9 +153,7 @@ class Tracer:
         if not inputs:
             return args, kwargs
         latest, first = self._core.state(Batches).latest, inputs[0]
-        sequence_layers = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
-        is_time_first = any(isinstance(own, sequence_layers) and not own.batch_first for own in model.modules())
-        axis = int(is_time_first and first.dim() > 1 and len(first) != (latest.batch_size if latest else 0))
+        axis = batch_axis(model, first, latest.batch_size if latest else 0) if first.dim() > 1 else 0
         if not self._calls and not self._backward_passes:
             self._rows, self._pass = first.shape[axis], latest
 

@@ -7,7 +7,7 @@ host never reach it, and autograd differentiates whatever it computes in the ope
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -15,16 +15,16 @@ from tpu_magic.patching import OPTIONAL, Patch, patches
 
 _KEYS = torch._C.DispatchKey
 _library = torch.library.Library("aten", "IMPL")
-# By operator: its outermost function so far.
-_kernels: dict[str, Callable[..., Any]] = {}
+# By operator and device: its outermost function so far.
+_kernels: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
-def override(name: str, wrapper: Callable[..., Any]) -> None:
+def override(name: str, wrapper: Callable[..., Any], device: Literal["XLA", "Meta"] = "XLA") -> None:
     """Turns calls of an operator such as `slice.Tensor` into `wrapper(original, *args, **kwargs)`.
 
     The dispatcher leaves out the last arguments where they have their defaults.
     """
-    if name not in _kernels:
+    if (name, device) not in _kernels:
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
         patches[f"aten::{name}", OPTIONAL] = Patch("torch", name, OPTIONAL, has_applied=operator is not None)
@@ -33,11 +33,11 @@ def override(name: str, wrapper: Callable[..., Any]) -> None:
         # An operator has a formula for its gradient, or else is made of other operators.
         has_formula = operator.has_kernel_for_dispatch_key(_KEYS.Autograd)
         key = _KEYS.Autograd if has_formula else _KEYS.CompositeImplicitAutograd
-        _kernels[name] = functools.partial(operator._op_dk, key)
+        _kernels[name, device] = functools.partial(operator._op_dk, key)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about replacing a kernel
-            _library.impl(name, lambda *args, **kwargs: _kernels[name](*args, **kwargs), "AutogradXLA")
-    _kernels[name] = functools.partial(wrapper, _kernels[name])
+            _library.impl(name, lambda *args, **kwargs: _kernels[name, device](*args, **kwargs), f"Autograd{device}")
+    _kernels[name, device] = functools.partial(wrapper, _kernels[name, device])
 
 
 def is_computing(tensor: Any) -> bool:

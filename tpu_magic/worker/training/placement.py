@@ -9,6 +9,8 @@ import torch
 
 from tpu_magic.worker.core import current
 
+SEQUENCE_LAYERS = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
+
 
 def move_tensor_in_place(tensor: Any, target: Any) -> None:
     """Moves a tensor so that whatever holds it, such as an optimizer, then holds the moved one."""
@@ -68,3 +70,9 @@ def tensors_in(batch: Any) -> list[Any]:
         return [batch]
     parts = batch.values() if isinstance(batch, MutableMapping) else batch if isinstance(batch, list | tuple) else ()
     return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+def batch_axis(model: Any, first_input: Any, batch_size: int) -> int:
+    """Returns 1 if the model has a time-first layer and its input does not begin with the loader's rows, or else 0."""
+    is_time_first = any(isinstance(layer, SEQUENCE_LAYERS) and not layer.batch_first for layer in model.modules())
+    return int(is_time_first and len(first_input) != batch_size)

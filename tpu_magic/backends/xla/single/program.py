@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from tpu_magic.backends.xla.single import attention, norms, weights
-from tpu_magic.backends.xla.single.splitting import SEQUENCE_LAYERS, BatchSplitter
+from tpu_magic.backends.xla.single.splitting import BatchSplitter
 from tpu_magic.backends.xla.single.weights import WeightSharder
 from tpu_magic.backends.xla.speed.graphs import Graphs
 from tpu_magic.patching import OPTIONAL, Feature, substitute, wrap
 from tpu_magic.worker.core import Core, current
 from tpu_magic.worker.training import prefetch
-from tpu_magic.worker.training.placement import move_in_place, tensors_in
+from tpu_magic.worker.training.placement import SEQUENCE_LAYERS, move_in_place, tensors_in
 
 # Without it, every chip draws the random bits of the whole batch for dropout, and keeps its own rows of them.
 _SPLIT_RANDOM_BITS = "--xla_tpu_spmd_rng_bit_generator_unsafe"

@@ -12,9 +12,8 @@ from tpu_magic.protocol import counters as c
 from tpu_magic.units import counted
 from tpu_magic.worker.core import Core
 from tpu_magic.worker.reporting.adaptations import note
-from tpu_magic.worker.training.placement import tensors_in
+from tpu_magic.worker.training.placement import batch_axis, tensors_in
 
-SEQUENCE_LAYERS = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
 _WHOLE = ("", "{replicated}", "{unknown}")
 
 
@@ -85,9 +84,7 @@ class BatchSplitter:
 
     def _axis(self, model: Any, first: Any) -> int:
         if (key := (id(model), type(model))) not in self._axes:
-            layers = (layer for layer in model.modules() if isinstance(layer, SEQUENCE_LAYERS))
-            is_time_first = any(not layer.batch_first for layer in layers)
-            self._axes[key] = int(is_time_first and len(first) != self._core.slot[c.BATCH_SIZE])
+            self._axes[key] = batch_axis(model, first, self._core.slot[c.BATCH_SIZE])
         return self._axes[key] if first.dim() > 1 else 0
 
     def after_step(self) -> None:

@@ -81,8 +81,7 @@ class WeightSharder:
             self.is_on, weights = True, [own for own in self._weights.values() if own.is_xla]
             current().notify(
                 f"With gradients and an optimizer's state, the weights could take {size(self._expected)}, which is "
-                f"over "
-                "half of a chip's memory. So they are sharded; `--shard off` keeps them whole."
+                "over half of a chip's memory. So they are sharded; `--shard off` keeps them whole."
             )
         for weight in weights if self.is_on else ():
             self._split(weight)
