@@ -83,7 +83,8 @@ def test_the_trainer_gets_the_same_weights_from_fewer_programs(kernel):
     cell = """%%tpu_train --cores 1 --out weights {}
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 torch.manual_seed(0)
-model = BertForSequenceClassification(BertConfig(8, 8, 1, 1, 8, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+sizes = dict(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+model = BertForSequenceClassification(BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
 arguments = TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no", optim="sgd")
 Trainer(model, arguments, collate, texts).train()
 weights = model.classifier.weight.flatten().tolist()
