@@ -52,6 +52,7 @@ def test_a_notebook_from_2021_is_migrated_and_trains(kernel):
     assert kernel.value("torch.load('model.pt')['weight'].tolist()[0]") == pytest.approx([1, 1], abs=0.05)
 
 
+@pytest.mark.heavy
 def test_quickstart(kernel):
     run_notebook(kernel, NOTEBOOKS / "quickstart.ipynb")
     assert kernel.value("accuracy") >= 0.95 and kernel.last("(len(run.cores), run.warnings)") == (2, [])

@@ -151,6 +151,7 @@ def test_lightning_is_refused_where_it_would_return_untrained_weights(kernel):
     assert steps(kernel) == 2
 
 
+@pytest.mark.heavy
 @on_xla
 def test_an_unknown_torch_xla_gets_no_handler_in_its_native_memory(kernel):
     (info := kernel.directory / "site/torch_xla-2.10.0.dist-info").mkdir(parents=True)

@@ -144,6 +144,7 @@ for epoch in range(start {"// 5" * (position == "step")}, 2):
     assert kernel.value("seen[:5] == seen[5:], len(set(seen))") == (True, 5) and kernel.last("run.attempts") == 5
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mode", "wrap"),
     [
@@ -174,6 +175,7 @@ for epoch in range(tpu.resume(model=w, optimizer=optimizer), 3):
     assert weights[0] == weights[1] and steps(kernel) == 1
 
 
+@pytest.mark.heavy
 def test_a_mount_without_locks_fsync_or_links(new_kernel, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/drive.py").write_text("""import errno, fcntl, os

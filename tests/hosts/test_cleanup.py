@@ -75,6 +75,7 @@ def test_an_interrupted_cell_does_not_go_on_when_its_children_die(kernel, flags)
     assert not (kernel.directory / "went on").exists()
 
 
+@pytest.mark.heavy
 def test_an_orphaned_cell_does_not_go_on_when_its_children_die(new_kernel):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 1")
@@ -101,7 +102,13 @@ def test_nothing_is_left_after_the_launcher_is_killed(kernel):
     assert kernel.value("again") == 1
 
 
-@pytest.mark.parametrize("ending", ["restart", "kill", "kill both", "kill both in mid clean-up"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "kill",
+        *(pytest.param(own, marks=pytest.mark.heavy) for own in ("restart", "kill both", "kill both in mid clean-up")),
+    ],
+)
 def test_nothing_outlives_the_kernel(new_kernel, ending):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 1")

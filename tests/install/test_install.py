@@ -71,6 +71,7 @@ def apply(request, tmp_path):
     return run
 
 
+@pytest.mark.heavy
 def test_nothing_changes_until_all_is_there(apply):
     plan, untouched = "Plan({'alpha': '2'}, ['rival'])", ["alpha-1", "rival-1"]
     with socket.socket() as closed:
@@ -89,6 +90,7 @@ def test_nothing_changes_until_all_is_there(apply):
     assert "changed alpha beta rival\nKeyboardInterrupt" in output and installed == ["alpha-2", "beta-1"]
 
 
+@pytest.mark.heavy
 def test_a_version_that_cannot_be_had_gives_way_to_its_alternative(apply):
     output, installed = apply("Plan({'alpha': '3', 'gamma': '1'}, alternatives={'alpha': '2'})")
     assert "Nothing was changed" in output and installed == ["alpha-1", "rival-1"]

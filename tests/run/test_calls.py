@@ -130,6 +130,7 @@ bias = sweep(2, 3)""")
     assert "rename one of the two" in kernel.fail("unclear(2)")[1].fix
 
 
+@pytest.mark.heavy
 def test_from_a_plain_program(tmp_path):
     code = """import tpu_magic
 SCALE = 2

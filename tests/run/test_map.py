@@ -115,6 +115,7 @@ tpu_magic.map(work, [0, 1, 2, 3])
     assert re.search(r"work\(\), item 2 .* item 2", kernel.run("%tpu_runs").summary)
 
 
+@pytest.mark.heavy
 def test_a_kernel_that_dies_leaves_no_item_running(new_kernel):
     kernel = new_kernel()
     kernel.run("%tpu_setup --device cpu --cores 2\nimport time, tpu_magic")

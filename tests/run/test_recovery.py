@@ -91,6 +91,7 @@ def test_retrying_by_itself(kernel, flags):
     assert kernel.value("attempt") == 2 and "Attempt 1 hung (stall)" in cell.summary
 
 
+@pytest.mark.heavy
 def test_in_an_unfamiliar_kernel_interrupt_resets(kernel):
     kernel.set_limits(idle=2)
     kernel.run("precious = 1\nhandlers = get_ipython().kernel.shell_handlers\nclose = handlers.pop('comm_close')")

@@ -1,3 +1,4 @@
+import pytest
 from command_line import tpu_magic
 
 SCRIPT = """
@@ -24,6 +25,7 @@ def test_tpu_run(kernel):
     assert "No such file" in kernel.attempt("%tpu_run missing.py").text
 
 
+@pytest.mark.heavy
 def test_the_command_line_passes_on_the_exit_status(tmp_path):
     write(tmp_path)
     result = tpu_magic("run", "--cores", 2, "my code/train.py", 5, cwd=tmp_path)

@@ -221,6 +221,7 @@ def test_a_background_thread_hides_no_hang(kernel, flags, fault, code):
     assert found.code == code and f"line 17:  {fault}" in found.message
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("log", ["", ">> helper.log"], ids=["to the screen", "to a file"])
 def test_a_helper_program_that_keeps_a_log_hides_no_hang(kernel, log):
     kernel.set_limits(idle=2.5)
@@ -232,6 +233,7 @@ threading.Event().wait()
     assert found.code == "stall" and "threading.Event().wait()" in found.message
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "poll", ["torch_xla.sync()", "print('waiting for', 'the file')", "print('Retrying', f'({time.time()})')"]
 )

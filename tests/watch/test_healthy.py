@@ -116,6 +116,7 @@ def outlast_the_timeout(kernel, code, flags="--hang-timeout 2"):
     kernel.succeed(cell)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "work",
     [
@@ -156,6 +157,7 @@ clock.arrive()
     assert kernel.value("x.item()") == 21
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "lone", ["xm.all_reduce('sum', total)", "total.cpu()", "torch_xla.sync(); total.item()", "(x + 1).item()"]
 )

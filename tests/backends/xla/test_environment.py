@@ -53,6 +53,7 @@ def test_what_importing_jax_has_set_does_not_reach_the_workers(flags, kept):
     assert environment.get("LIBTPU_INIT_ARGS") == kept and "TPU_ML_PLATFORM" not in environment
 
 
+@pytest.mark.heavy
 def test_an_item_of_a_map_keeps_its_chip_through_torch_xlas_own_start():
     code = """import json, os
 from torch_xla._internal import tpu

@@ -113,6 +113,7 @@ grad = w.grad
     assert found.code == "cannot-send" and "`on_device`" in found.message and ".cpu()" in found.fix
 
 
+@pytest.mark.heavy
 def test_the_launcher_stays_warm_until_an_import_time_variable_changes(kernel):
     kernel.run("%%tpu_train\npass")
     first = kernel.launcher().pid

@@ -37,6 +37,7 @@ def test_a_value_computed_for_the_log_on_some_cores_is_noted(kernel, who, is_not
     assert ("Only some cores gave tpu.log norm" in cell.summary) == is_noted
 
 
+@pytest.mark.heavy
 def test_a_failed_launch_reaches_the_training_though_the_fetcher_met_it_first(new_kernel):
     kernel = new_kernel(PJRT_CPU_ASYNC_CLIENT="0")
     kernel.run("%tpu_setup --device cpu --cores 1")

@@ -69,6 +69,7 @@ def test_a_writer_from_an_earlier_cell_gets_core_0s_calls(kernel):
     assert scalars(kernel.directory / "own") == {"mine": [(n, n) for n in range(4)]} and kernel.warnings() == {}
 
 
+@pytest.mark.heavy
 def test_wandb_with_a_run_of_ours_and_with_the_notebooks(offline_wandb):
     kernel = offline_wandb
     kernel.run(TRAINING.format(flags="--log-to wandb", crash=None, log="tpu.log(acc=epoch)"))

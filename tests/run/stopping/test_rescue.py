@@ -173,6 +173,7 @@ step(model, optimizer)
     assert "only tpu.resume can load" in cell.summary and kernel.value("model.weight.item()") == -4
 
 
+@pytest.mark.heavy
 def test_a_restore_after_the_kernel_was_killed(new_kernel):
     kernel = new_kernel()
     kernel.run(f"{IMPORTS}{GIVEN}\n%tpu_setup --device cpu --cores 1")
